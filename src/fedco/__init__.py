@@ -1,0 +1,18 @@
+"""Federated learning for data that is split unevenly among its owners."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fedco.errors import Diverged, FedcoError, RunError, UserError
+
+if TYPE_CHECKING:
+    from fedco.api import Result, resume, run
+
+__all__ = ["Diverged", "FedcoError", "Result", "RunError", "UserError", "resume", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # The API loads PyTorch, which `fedco --help` must not wait for.
+    if name in __all__:
+        return getattr(import_module("fedco.api"), name)
+    raise AttributeError(f"module 'fedco' has no attribute {name!r}")

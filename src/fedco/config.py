@@ -1,0 +1,163 @@
+"""One validated description of a run. TOML, flags and Python all build it, with the same names."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from fedco.errors import UserError, unknown
+
+MAX_CLIENTS = 1_000_000
+MAX_CONFIG_BYTES = 1 << 20
+FROM_PYTHON = "<python>"
+"""Stands for data or a model that was passed as an object, which a file cannot record."""
+
+
+class Settings(BaseModel):
+    """A group of settings that refuses unknown keys and cannot change."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation is not bool:
+            raise ValueError("true and false are not values of this setting")
+        if isinstance(value, str) and get_origin(annotation) is Literal:
+            return value.strip().lower()
+        return value
+
+
+class SplitSettings(Settings):
+    min_samples: int = Field(10, ge=1, description="Fewest rows of a client under dirichlet and quantity")
+    classes: int = Field(2, ge=1, description="Classes that a client holds under the classes partition")
+
+
+class EngineSettings(Settings):
+    fast: bool = Field(True, description="Rewrite the model onto the fused CPU kernels")
+    threads: int | None = Field(None, ge=1, le=1024, description="PyTorch threads for each client")
+
+
+class Config(Settings):
+    """A run. `None` means that the run works the value out, and records it in its `config.toml`."""
+
+    data: str = Field("sample", min_length=1)
+    model: str | None = None
+    method: str = "fedco"
+    partition: Literal["dirichlet", "iid", "classes", "quantity", "natural"] = "dirichlet"
+    clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
+    alpha: float = Field(0.5, gt=0)
+    per_round: int | None = Field(None, ge=1)
+    rounds: int = Field(15, ge=1, le=1_000_000)
+    epochs: int = Field(2, ge=1)
+    batch_size: int = Field(64, ge=1)
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: float | None = Field(None, gt=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(1e-5, ge=0)
+    validation: float = Field(0.0, ge=0, lt=1)
+    augment: Literal["none", "crop-flip", "autoaugment"] = "none"
+    eval_every: int = Field(1, ge=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    workers: int | None = Field(None, ge=1, le=1024)
+    executor: Literal["local"] = "local"
+    split: SplitSettings = SplitSettings()
+    engine: EngineSettings = EngineSettings()
+    parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """The sections named after a method's parts. Each part validates its own."""
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude={"parts"}) | self.parts)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(kind: type[S], values: Mapping[str, Any], section: str = "", others: Iterable[str] = ()) -> S:
+    """Build `kind`, or raise one line for each mistake. `others` are more names to suggest."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        lines = [_explain(kind, problem, section, others) for problem in error.errors()]
+        raise UserError("\n".join(lines)) from None
+
+
+def setting_names(kind: type[Settings], section: str = "") -> list[str]:
+    """Every key of `kind` as `--set` spells it."""
+    prefix = f"{section}." if section else ""
+    names = []
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, Settings):
+            names += setting_names(type(field.default), name)
+        elif name != "parts":
+            names.append(prefix + name)
+    return names
+
+
+def _explain(kind: type[Settings], problem: Mapping[str, Any], section: str, others: Iterable[str]) -> str:
+    key = ".".join(str(piece) for piece in (section, *problem["loc"]) if piece != "")
+    value = problem["input"]
+    if problem["type"] == "extra_forbidden":
+        if isinstance(value, dict) and value:
+            key = f"{key}.{next(iter(value))}"
+        known = [*setting_names(kind, section), *others]
+        # A right key in the wrong section is nearer to its home than any spelling measure says.
+        homes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        return f"Unknown setting {key!r}. Did you mean {homes[0]!r}?" if homes else unknown("setting", key, known)
+    if problem["type"] == "literal_error":
+        return unknown(key, str(value), get_args(kind.model_fields[problem["loc"][0]].annotation))
+    if problem["type"] == "model_type":
+        return f"{key} is a section: set its keys, as in {next(n for n in setting_names(kind) if key in n)}."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{key} cannot be {value!r}: {reason}."
+
+
+def build(*layers: Mapping[str, Any], parts: Mapping[str, type[Settings]]) -> Config:
+    """Validate layers of settings, of which later ones win. `parts` are the sections that methods own."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in _flatten(layer).items():
+            section, dot, inner = key.partition(".")
+            if dot:
+                earlier = values.get(section)
+                values[section] = (earlier if isinstance(earlier, dict) else {}) | {inner: value}
+            else:
+                values[key] = value
+    others = [name for section, kind in parts.items() for name in setting_names(kind, section)]
+    if "parts" in values:
+        raise UserError(unknown("setting", "parts", others))
+    sections = {name: values.pop(name) for name in parts if isinstance(values.get(name), dict)}
+    for name, section_values in sections.items():
+        validate(parts[name], section_values, name, setting_names(Config))
+    return validate(Config, values | {"parts": sections}, others=others)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys, spelt one way: `Batch-Size` is `batch_size`. A value of `None` is not set."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = prefix + str(key).strip().lower().replace("-", "_")
+        found = _flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+        if twice := found.keys() & flat.keys():
+            raise UserError(f"{twice.pop()} is set twice, in two spellings. Keep one.")
+        flat |= {inner: setting for inner, setting in found.items() if setting is not None}
+    return flat
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise UserError(f"{path} is over 1 MiB, so it is no configuration. Data is passed with --data.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read the configuration {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None

@@ -1,0 +1,32 @@
+"""The errors that are shown as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedcoError(Exception):
+    """A failure whose message names its cause."""
+
+    exit_code = 1
+
+
+class UserError(FedcoError, ValueError):
+    """A mistake in the settings, the data or the model."""
+
+    exit_code = 2
+
+
+class RunError(FedcoError, RuntimeError):
+    """The run stopped part of the way, and its last checkpoint stands."""
+
+
+class Diverged(RunError):
+    """Training produced numbers that are not finite, or too large to sum."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` is no known `kind`, and offer the nearest name or else all of them."""
+    names = list(known)
+    close = get_close_matches(name.lower(), names, n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    return f"Unknown {kind} {name!r}. {advice}"
