@@ -1,0 +1,1 @@
+"""Sources of data, its division among clients, and its batches."""

@@ -1,0 +1,161 @@
+"""Images in Parquet, as the Hugging Face Hub keeps them."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fedco.data import images, labels
+from fedco.data.layout import Layout
+from fedco.data.raw import Raw, Rows, check_size, listed
+from fedco.errors import UserError
+from fedco.events import Listener
+
+IMAGE_COLUMNS = ("image", "img")
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
+OWNER_COLUMN = "client"
+
+
+@dataclass(frozen=True)
+class _Shard:
+    path: Path
+    image_column: str
+    classes: tuple[str, ...]
+    y: np.ndarray | None
+    """None where no row is labelled, as in the test set of a competition."""
+    owner: np.ndarray | None
+    rows: int
+    size: int
+
+
+def read(layout: Layout, origin: str, listener: Listener) -> Raw:
+    train = _shards(layout.train)
+    if not train:
+        raise UserError(f"{origin} has no training rows.")
+    notes = []
+    test = _shards(layout.test)
+    if all(shard.y is None for shard in test):
+        test = [shard for shard in _shards(layout.validation) if shard.y is not None]
+        if test:
+            notes.append(f"{origin} has no labelled test files, so its validation files are the test set.")
+    shards = train + test
+    if unused := [file.name for file in layout.files if file not in {shard.path for shard in shards}]:
+        notes.append(f"Not used from {origin}: {listed(unused)}.")
+    check_size(origin, sum(shard.size for shard in shards))
+    starts = [0, *accumulate(shard.rows for shard in shards)]
+
+    def where(index: int) -> str:
+        shard = bisect_right(starts, index) - 1
+        return f"row {index - starts[shard]} of {shards[shard].path}"
+
+    train_labels, test_labels = _labels(train), _labels(test) if test else None
+    x = images.decode([file for shard in shards for file in _encoded(shard)], where, origin, listener)
+    cut = starts[len(train)]
+    classes = tuple(dict.fromkeys(name for shard in shards for name in shard.classes))
+    return Raw(origin, Rows(x[:cut], *train_labels), test_labels and Rows(x[cut:], *test_labels), classes, notes)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}\n"
+            "Copy or download it again. A clone made without Git LFS holds only pointers to such files."
+        ) from None
+
+
+def _shards(paths: list[Path]) -> list[_Shard]:
+    return [shard for shard in map(_shard, paths) if shard.rows]
+
+
+def _shard(path: Path) -> _Shard:
+    """All of a file but its images, so that a mistake is found before the long work."""
+    with _opened(path) as file:
+        schema, rows = file.schema_arrow, file.metadata.num_rows
+        size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        check_size(str(path), size)
+        names = _class_names(schema, path)
+        encoded = [column.name for column in schema if _holds_bytes(column.type)]
+        image = _choose(path, "image", IMAGE_COLUMNS, encoded, encoded, schema.names)
+        label = _choose(path, "label", LABEL_COLUMNS, schema.names, list(names), schema.names)
+        owner = next((name for name in schema.names if name.lower() == OWNER_COLUMN), None)
+        table = file.read(columns=[label, owner] if owner else [label])
+
+    def values(name: str) -> np.ndarray:
+        what = f"{path}: the values of {name!r}"
+        found = labels.column(np.array(table[name].to_pylist(), dtype=object), rows, what)
+        return np.array(found.names)[found.codes]
+
+    classes, y = names.get(label, ()), None
+    if table[label].null_count < rows:
+        y = values(label)
+        if classes and pa.types.is_integer(table[label].type):
+            y = None if (y == "-1").all() else labels.named(table[label].to_numpy(), classes, str(path))
+    return _Shard(path, image, classes, y, values(owner) if owner else None, rows, size)
+
+
+def _class_names(schema: pa.Schema, path: Path) -> dict[str, tuple[str, ...]]:
+    """The names that each class column's numbers stand for."""
+    try:
+        described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+        features = described.get("info", {}).get("features", {})
+        return {
+            column: labels.declared(feature["names"])
+            for column, feature in features.items()
+            if column in schema.names and "names" in feature and feature.get("_type") == "ClassLabel"
+        }
+    except (ValueError, AttributeError, TypeError):
+        raise UserError(f"{path} has damaged 'huggingface' metadata in its schema. Export the file again.") from None
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return any(child.name == "bytes" for child in kind)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
+
+
+def _choose(path: Path, role: str, usual: tuple[str, ...], able: list[str], likely: list[str], all_: list[str]) -> str:
+    """The column among `able` with a usual name, or else the only `likely` one."""
+    choices = [column for name in usual for column in able if column.lower() == name][:1] or likely
+    if len(choices) != 1:
+        content = "PNG, JPEG or WebP bytes" if role == "image" else "each row's class"
+        raise UserError(
+            f"{path} has no clear {role} column among {listed(all_)}. It needs one named {usual[0]!r}, with {content}."
+        )
+    return choices[0]
+
+
+def _labels(shards: list[_Shard]) -> tuple[np.ndarray, np.ndarray | None]:
+    ys, owners = [], []
+    for shard in shards:
+        if shard.y is None:
+            raise UserError(f"{shard.path} has no labelled rows. Label them, or move the file away.")
+        if (shard.owner is None) != (shards[0].owner is None) or bool(shard.classes) != bool(shards[0].classes):
+            raise UserError(
+                f"Only one of {shards[0].path} and {shard.path} has class names or a {OWNER_COLUMN!r} column. "
+                "Export both in the same way."
+            )
+        ys.append(shard.y)
+        owners += [] if shard.owner is None else [shard.owner]
+    return np.concatenate(ys), np.concatenate(owners) if owners else None
+
+
+def _encoded(shard: _Shard) -> list[bytes]:
+    with _opened(shard.path) as file:
+        cells = file.read(columns=[shard.image_column]).column(0).to_pylist()
+    files = [cell["bytes"] if isinstance(cell, dict) else cell for cell in cells]
+    if None in files:
+        raise UserError(
+            f"Row {files.index(None)} of {shard.path} has no image bytes. Embed the images: a path is not followed."
+        )
+    return files
