@@ -1,0 +1,103 @@
+"""BatchNorm, a residual sum, an activation and a global mean, where no convolution takes them in."""
+
+from typing import Any
+
+from fedco.accel.kernels import channels as per_channel
+from fedco.accel.kernels.channels import AHEAD, RUN, Activation, activate, constants, through, whole
+from fedco.accel.kernels.matrix import F32, F64
+from fedco.accel.kernels.simd import LANES, accumulate, at, fma, load, prefetch, skip, splat, store
+from fedco.jit import kernel
+
+
+@kernel
+def forward(like: Any, shape: tuple[int, int, int], activation: Activation, addresses: Any) -> None:
+    """Writes `y`, or else adds each image's mean to `means`."""
+    x, affine, residual, y, means = addresses
+    batch, pixels, channels = shape
+    for image in range(batch):
+        end = (image + 1) * pixels
+        for first in range(image * pixels, end, RUN):
+            for c in range(0, channels, LANES):
+                count = channels - c
+                scale, shift, _ = constants(at(affine, F32), c, channels)
+                total = splat(0.0)
+                for p in range(first, min(first + RUN, end)):
+                    i = p * channels + c
+                    prefetch(at(x, like), i + AHEAD)
+                    z = fma(load(at(x, like), i, count), scale, shift)
+                    if residual:
+                        z += load(at(residual, like), i, count)
+                    value = activate(z, activation)
+                    total += value
+                    if y:
+                        store(at(y, like), i, count, value)
+                if means:
+                    mean = skip(at(means, F32), image * channels)
+                    store(mean, c, count, fma(total, 1 / pixels, load(mean, c, count)))
+
+
+@kernel
+def backward(like: Any, shape: tuple[int, int, int], activation: Activation, addresses: Any) -> None:
+    x, affine, residual, dy, dmeans, dx, dresidual, dnorm, sums = addresses
+    batch, pixels, channels = shape
+    for image in range(batch):
+        end = (image + 1) * pixels
+        for first in range(image * pixels, end, RUN):
+            for c in range(0, channels, LANES):
+                count = channels - c
+                scale, shift, mean = constants(at(affine, F32), c, channels)
+                plain = centred = gradient = splat(0.0)
+                if dmeans:
+                    gradient = load(at(dmeans, F32), image * channels + c, count) * (1 / pixels)
+                for p in range(first, min(first + RUN, end)):
+                    i = p * channels + c
+                    prefetch(at(x, like), i + AHEAD)
+                    value = load(at(x, like), i, count)
+                    z = fma(value, scale, shift)
+                    if residual:
+                        z += load(at(residual, like), i, count)
+                    if dy:
+                        prefetch(at(dy, like), i + AHEAD)
+                        gradient = load(at(dy, like), i, count)
+                    dz = through(gradient, z, activation)
+                    store(at(dx, like), i, count, dz * scale)
+                    if dresidual:
+                        store(at(dresidual, like), i, count, dz)
+                    plain += dz
+                    centred = fma(dz, value - mean, centred)
+                accumulate(at(sums, F64), c, plain)
+                accumulate(at(sums, F64), whole(channels) + c, centred)
+    per_channel.norm_gradients(at(sums, F64), at(affine, F32), channels, at(dnorm, F32))
+
+
+@kernel
+def measure(like: Any, pixels: int, channels: int, addresses: Any) -> None:
+    """The moments of a tensor that no kernel produced."""
+    x, moments, sums = at(addresses[0], like), at(addresses[1], F32), at(addresses[2], F64)
+    for first in range(0, pixels, RUN):
+        for c in range(0, channels, LANES):
+            count = channels - c
+            pivot = store(moments, c, count, load(x, c, count))
+            plain = squares = splat(0.0)
+            for p in range(first, min(first + RUN, pixels)):
+                prefetch(x, p * channels + c + AHEAD)
+                deviation = load(x, p * channels + c, count) - pivot
+                plain += deviation
+                squares = fma(deviation, deviation, squares)
+            accumulate(sums, c, plain)
+            accumulate(sums, whole(channels) + c, squares)
+    per_channel.write_moments(sums, moments, pixels, channels, moments)
+
+
+@kernel
+def measure_backward(like: Any, pixels: int, channels: int, addresses: Any) -> None:
+    x, dy, dx = at(addresses[0], like), at(addresses[1], like), at(addresses[2], like)
+    moments, dmoments = at(addresses[3], F32), at(addresses[4], F32)
+    for first in range(0, pixels, RUN):
+        for c in range(0, channels, LANES):
+            count = channels - c
+            slope, mean, level = per_channel.moment_terms(moments, dmoments, c, channels, 1 / pixels)
+            for p in range(first, min(first + RUN, pixels)):
+                i = p * channels + c
+                prefetch(x, i + AHEAD)
+                store(dx, i, count, load(dy, i, count) + fma(load(x, i, count) - mean, slope, level))

@@ -1,0 +1,137 @@
+"""A network that runs the rewritten graphs of its model, or of those parts that can be traced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from fedco.accel.kernels.simd import HAS_BF16
+from fedco.accel.patterns import hooked
+from fedco.accel.rewrite import Rewriter
+from fedco.accel.steps import Pass
+from fedco.accel.tracing import Holder, trace, undone
+from fedco.models.network import Moments, Network, watch_norms
+
+
+def has_images(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Conv2d | nn.BatchNorm2d) for layer in module.modules())
+
+
+@dataclass
+class Program:
+    """How a model runs in one mode."""
+
+    graphs: dict[nn.Module, Callable[[Tensor], Any]] = field(default_factory=dict)
+    fused: set[nn.Module] = field(default_factory=set)
+    stock: set[nn.Module] = field(default_factory=set)
+    """Modules that may be called as they are."""
+    opaque: bool = False
+    """Whether code runs that was not traced."""
+    obstacle: str | None = None
+
+
+class _LenientViews(TorchFunctionMode):
+    """Lets code that was written for contiguous tensors view channels-last ones."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **kwargs or {})
+        except RuntimeError:
+            if function not in (Tensor.view, Tensor.view_as):
+                raise
+            return function(args[0].contiguous(), *args[1:], **kwargs or {})
+
+
+def _dispatch(module: nn.Module, graph: Callable[[Tensor], Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+        return graph(args[0])
+    return type(module).forward(module, *args, **kwargs)
+
+
+class FastNetwork(Network):
+    def __init__(self, model: nn.Module, head: str | None, bf16: bool) -> None:
+        # Without the processor's support, bfloat16 would only be slower.
+        super().__init__(model, head, bf16 and HAS_BF16)
+        self.state = Pass()
+        self.programs: dict[bool, Program] = {}
+        """By training mode. Without them the network is stock."""
+        names = {module: name for name, module in model.named_modules()}
+        with undone(model):
+            for training in False, True:
+                model.train(training)
+                self.programs[training] = Program(opaque=hooked(model))
+                self._rewrite(model, self.programs[training], names)
+        self._watched = {name: layer for name, layer in self.norms.items() if layer in self.programs[True].stock}
+
+    def _rewrite(self, module: nn.Module, program: Program, names: dict[nn.Module, str]) -> None:
+        holder = Holder(module)
+        try:
+            traced = trace(holder)
+        except Exception as error:
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            program.obstacle = program.obstacle or f"{type(module).__name__} cannot be traced ({reason})"
+            program.opaque = True
+            program.stock.update(module.modules())
+            rest = _parts(module)
+        else:
+            rewriter = Rewriter(holder, self.state, names)
+            graph = rewriter.rewrite(traced)
+            program.graphs[module] = fx.GraphModule(holder, graph).forward
+            program.fused |= rewriter.fused
+            called = [rewriter.patterns.layer(node) for node in graph.nodes if node.op == "call_module"]
+            program.stock.update(inner for layer in called for inner in layer.modules())
+            rest = [layer for layer in called if hooked(layer) and not self._only_taps(layer)]
+            program.opaque |= bool(rest)
+        for part in rest:
+            if has_images(part) and any(part.children()) and part not in program.graphs:
+                self._rewrite(part, program, names)
+
+    def _only_taps(self, layer: nn.Module) -> bool:
+        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+        return type(layer) is nn.Linear and hooks == [self._keep_features]
+
+    def _training(self, x: Tensor, moments: Moments | None) -> Tensor:
+        if not self.programs:
+            return super()._training(x, moments)
+        self.state.dtype, self.state.moments, self.state.kept = _dtype(self.bf16), moments, None
+        with watch_norms(self._watched, moments):
+            return self._run(self.programs[True], x)
+
+    def _frozen(self, bf16: bool) -> Callable[[Tensor], Tensor]:
+        if not self.programs:
+            return super()._frozen(bf16)
+        kept: dict[object, Tensor] = {}
+
+        def forward(x: Tensor) -> Tensor:
+            self.state.dtype, self.state.moments, self.state.kept = _dtype(bf16), None, kept
+            return self._run(self.programs[False], x)
+
+        return forward
+
+    def _run(self, program: Program, x: Tensor) -> Tensor:
+        if not program.opaque:
+            return program.graphs[self.model](x)
+        for module, graph in program.graphs.items():
+            vars(module)["forward"] = partial(_dispatch, module, graph)
+        try:
+            with _LenientViews():
+                return self.model(x)
+        finally:
+            for module in program.graphs:
+                del vars(module)["forward"]
+
+
+def _parts(module: nn.Module) -> list[nn.Module]:
+    """Its children, looking through containers that cannot be called."""
+    containers = nn.ModuleList | nn.ModuleDict
+    return [
+        part for child in module.children() for part in (_parts(child) if isinstance(child, containers) else [child])
+    ]
+
+
+def _dtype(bf16: bool) -> torch.dtype:
+    return torch.bfloat16 if bf16 else torch.float32

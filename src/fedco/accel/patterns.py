@@ -1,0 +1,89 @@
+"""Recognises the nodes of a traced graph that the kernels can compute."""
+
+import operator
+from math import inf
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+from fedco.accel.kernels.channels import CLAMP, HARD_SWISH, SILU, Activation
+from fedco.accel.plans import Pair
+
+RELU, RELU6 = (CLAMP, 0.0, inf), (CLAMP, 0.0, 6.0)
+_ACTIVATIONS: dict[Any, Activation] = {
+    **dict.fromkeys([nn.ReLU, functional.relu, torch.relu, torch.relu_, "relu", "relu_"], RELU),
+    **dict.fromkeys([nn.ReLU6, functional.relu6], RELU6),
+    **dict.fromkeys([nn.Hardswish, functional.hardswish], (HARD_SWISH, 0.0, 0.0)),
+    **dict.fromkeys([nn.SiLU, functional.silu], (SILU, 0.0, 0.0)),
+}
+_POOL_DEFAULTS = {
+    "kernel_size": None,
+    "stride": None,
+    "padding": 0,
+    "dilation": 1,
+    "ceil_mode": False,
+    "return_indices": False,
+}
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(hooks) or "forward" in vars(module)
+
+
+def _pair(value: Any) -> Any:
+    return tuple(value) if isinstance(value, tuple | list) else (value, value)
+
+
+class Patterns:
+    def __init__(self, root: nn.Module) -> None:
+        self.modules = dict(root.named_modules(remove_duplicate=False))
+
+    def layer(self, node: fx.Node) -> Any:
+        return self.modules[str(node.target)] if node.op == "call_module" else None
+
+    def kind(self, node: fx.Node) -> Any:
+        """The exact class, function or method name that a node calls on its first argument."""
+        if not node.args or not isinstance(node.args[0], fx.Node):
+            return None
+        if (layer := self.layer(node)) is not None:
+            plain = all(tensor.dtype == torch.float32 and tensor.is_cpu for tensor in layer.parameters())
+            return type(layer) if plain and not hooked(layer) else None
+        return node.target if node.op in ("call_function", "call_method") else None
+
+    def is_convolution(self, node: fx.Node) -> bool:
+        layer = self.layer(node)
+        if self.kind(node) is not nn.Conv2d or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
+            return False
+        return layer.groups == 1
+
+    def is_norm(self, node: fx.Node) -> bool:
+        return self.kind(node) is nn.BatchNorm2d
+
+    def is_sum(self, node: fx.Node) -> bool:
+        return self.kind(node) in (operator.add, torch.add, "add") and len(node.args) == 2 and not node.kwargs
+
+    def activation(self, node: fx.Node) -> Activation | None:
+        return _ACTIVATIONS.get(self.kind(node))
+
+    def pool(self, node: fx.Node) -> Pair | None:
+        """The window of a max-pool whose windows tile the image."""
+        if self.kind(node) is nn.MaxPool2d:
+            options = {name: getattr(self.layer(node), name) for name in _POOL_DEFAULTS}
+        elif self.kind(node) in (functional.max_pool2d, torch.max_pool2d):
+            options = _POOL_DEFAULTS | dict(zip(_POOL_DEFAULTS, node.args[1:], strict=False)) | node.kwargs
+        else:
+            return None
+        window = _pair(options["kernel_size"])
+        fixed = len(window) == 2 and all(isinstance(side, int) and 0 < side < 16 for side in window)
+        tiles = _pair(options["stride"] or window) == window and not options["ceil_mode"]
+        plain = (_pair(options["padding"]), _pair(options["dilation"])) == ((0, 0), (1, 1))
+        return window if fixed and tiles and plain and not options["return_indices"] else None
+
+    def is_global_mean(self, node: fx.Node) -> bool:
+        if self.kind(node) is nn.AdaptiveAvgPool2d:
+            return _pair(self.layer(node).output_size) == (1, 1)
+        return self.kind(node) is functional.adaptive_avg_pool2d and [*map(_pair, node.args[1:])] == [(1, 1)]
