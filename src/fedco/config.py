@@ -47,6 +47,7 @@ class Config(Settings):
 
     data: str = Field("sample", min_length=1)
     model: str | None = None
+    projection: int = Field(0, ge=0, le=65536)
     method: str = "fedco"
     partition: Literal["dirichlet", "iid", "classes", "quantity", "natural"] = "dirichlet"
     clients: int | None = Field(None, ge=1, le=MAX_CLIENTS)
@@ -118,17 +119,22 @@ def _explain(kind: type[Settings], problem: Mapping[str, Any], section: str, oth
     return f"{key} cannot be {value!r}: {reason}."
 
 
-def build(*layers: Mapping[str, Any], parts: Mapping[str, type[Settings]]) -> Config:
-    """Validate layers of settings, of which later ones win. `parts` are the sections that methods own."""
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Layers of settings as one mapping with dotted keys. Later layers win."""
+    return {key: value for layer in layers for key, value in _flatten(layer).items()}
+
+
+def build(settings: Mapping[str, Any], parts: Mapping[str, type[Settings]]) -> Config:
+    """Validate merged settings. `parts` are the sections that methods own."""
     values: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in _flatten(layer).items():
-            section, dot, inner = key.partition(".")
-            if dot:
-                earlier = values.get(section)
-                values[section] = (earlier if isinstance(earlier, dict) else {}) | {inner: value}
-            else:
-                values[key] = value
+    for key, value in settings.items():
+        section, dot, inner = key.partition(".")
+        if dot and not isinstance(settings.get(section, {}), dict):
+            raise UserError(f"{section} is set both as a value and as a section, in {key}.")
+        if dot:
+            values.setdefault(section, {})[inner] = value
+        else:
+            values[key] = value
     others = [name for section, kind in parts.items() for name in setting_names(kind, section)]
     if "parts" in values:
         raise UserError(unknown("setting", "parts", others))

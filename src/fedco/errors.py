@@ -1,7 +1,9 @@
 """The errors that are shown as a message, without a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class FedcoError(Exception):
@@ -30,3 +32,15 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     close = get_close_matches(name.lower(), names, n=1)
     advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
     return f"Unknown {kind} {name!r}. {advice}"
+
+
+def describe(error: BaseException) -> str:
+    """An error in one line, with the last place in the user's own code through which it passed."""
+    ours = str(Path(__file__).parent)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((ours, "<")) and "site-packages" not in frame.filename
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{place}"

@@ -1,0 +1,3 @@
+from fedco.cli.main import main
+
+main()

@@ -1,0 +1,67 @@
+"""The verbs of the command line, for Python."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedco.config import read_toml
+from fedco.display import Display
+from fedco.engine.job import configure
+from fedco.errors import UserError
+from fedco.events import Listener
+from fedco.records import Result
+from fedco.runner import RESUMABLE, execute
+
+Location = str | PathLike[str]
+
+
+def run(
+    config: Location | None = None,
+    *,
+    out: Location | None = None,
+    progress: bool | Listener = True,
+    report: bool = True,
+    **settings: Any,
+) -> Result:
+    """Train one model, and return what its run folder holds.
+
+    `settings` are the keys of a configuration, and win over the file `config`. A section is a dict, as in
+    `lasa={"temperature": 1}`. `data` may be arrays or a Dataset, `model` a module or a function of the number of
+    classes, and `method` a list of names and parts. Without `out`, the folder is the next of runs/001, runs/002, ...
+    """
+    checked, objects = configure(read_toml(Path(config)) if config else {}, settings)
+    with listening(progress) as listener:
+        result = execute(checked, objects, None if out is None else Path(out).expanduser(), listener, fresh=True)
+        return _reported(result, report, listener)
+
+
+def resume(folder: Location, *, progress: bool | Listener = True, report: bool = True, **settings: Any) -> Result:
+    """Go on from a run's checkpoint, to the bytes that it would have reached unbroken.
+
+    `settings` may raise `rounds`, and change `workers`, `eval_every` and `device`. Data, a model or a method that
+    was a Python object must be passed again.
+    """
+    if fixed := [key for key, value in settings.items() if key not in RESUMABLE and value is not None]:
+        raise UserError(f"A run cannot change its {fixed[0]}. It can change: {', '.join(RESUMABLE[:4])}.")
+    result = Result.read(Path(folder).expanduser())
+    with listening(progress) as listener:
+        if result.summary and result.summary["rounds"] == (settings.get("rounds") or result.config.get("rounds")):
+            listener.note(f"{result.folder} has finished its {result.summary['rounds']} rounds. --rounds adds more.")
+        else:
+            result = execute(*configure(result.config, settings), result.folder, listener, fresh=False)
+        return _reported(result, report, listener)
+
+
+@contextmanager
+def listening(progress: bool | Listener) -> Iterator[Listener]:
+    if progress is True:
+        with Display() as display:
+            yield display
+    else:
+        yield progress or Listener()
+
+
+def _reported(result: Result, report: bool, listener: Listener) -> Result:
+    return result

@@ -1,0 +1,58 @@
+"""The `fedco` program: its commands and its exit codes."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from fedco.cli import methods, train
+from fedco.errors import FedcoError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fedco {version('fedco')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version")
+    ] = False,
+) -> None:
+    """Federated learning for data that is split unevenly among its owners."""
+
+
+def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def guarded(**values: Any) -> None:
+        try:
+            command(**values)
+        except FedcoError as error:
+            _leave(f"Error: {error}", error.exit_code)
+        except KeyboardInterrupt as interrupt:
+            _leave(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), 130)
+
+    return guarded
+
+
+def _leave(message: str, status: int) -> None:
+    from fedco.display import printable
+
+    print(printable(message), file=sys.stderr)
+    raise typer.Exit(status)
+
+
+for _command in (train.run, train.resume, methods.methods):
+    app.command()(_without_traceback(_command))
+
+
+def main() -> None:
+    app(prog_name="fedco")

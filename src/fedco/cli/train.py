@@ -1,0 +1,40 @@
+"""`fedco run` and `fedco resume`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedco.cli.options import run_flags
+
+if TYPE_CHECKING:
+    from fedco.records import Result
+
+
+@run_flags()
+def run(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings, over which flags win")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/001, runs/002, ...")
+    ] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Train one model. With no options, on a built-in sample of Fashion-MNIST."""
+    from fedco import api
+
+    _conclude(api.run(config, out=out, **settings))
+
+
+@run_flags("rounds", "eval_every", "workers", "device", "data", "model")
+def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], *, settings: dict[str, Any]) -> None:
+    """Continue a run from its checkpoint."""
+    from fedco import api
+
+    _conclude(api.resume(folder, **settings))
+
+
+def _conclude(result: "Result") -> None:
+    print(f"Test accuracy {result.test_accuracy:.2%}. The model and report.html are in {result.folder}")

@@ -1,0 +1,71 @@
+"""Files that are whole or absent, and the clients' state on disk."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """After a crash or a power cut, `path` has its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    # Copied, because safetensors refuses tensors that share memory.
+    apart = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
+    write_whole(path, safetensors.torch.save(apart, metadata))
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ClientStore:
+    """Each client's state as CLIENT/ROUND.safetensors, so that memory does not grow with the number of clients.
+
+    A client's earlier file stays until the round is checkpointed. A round that is run again thus finds what it
+    found the first time.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def load(self, client: int, before: int) -> dict[str, Tensor]:
+        """The state that the client had when round `before` began."""
+        files = self._files(client, before)
+        return safetensors.torch.load(files[-1].read_bytes()) if files else {}
+
+    def save(self, client: int, round: int, state: Mapping[str, Tensor]) -> None:
+        folder = self.root / str(client)
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            _sync(self.root)
+        write_tensors(folder / f"{round}.safetensors", state)
+
+    def settle(self, clients: Iterable[int], round: int) -> None:
+        """Drop what the checkpoint of `round` has made obsolete."""
+        if self.root.exists():
+            for client in clients:
+                for file in self._files(client, round + 1)[:-1]:
+                    file.unlink()
+
+    def _files(self, client: int, before: int) -> list[Path]:
+        found = {int(file.stem): file for file in (self.root / str(client)).glob("[0-9]*.safetensors")}
+        return [found[round] for round in sorted(found) if round < before]

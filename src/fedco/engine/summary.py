@@ -1,0 +1,26 @@
+"""What `summary.json` says of a finished run."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+from fedco.engine.worker import Worker
+from fedco.records import FORMAT
+
+
+def summarise(worker: Worker, scores: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:
+    data = worker.job.data
+    totals = ("seconds", "eval_seconds", "train_samples", "bytes_down", "bytes_up")
+    return {
+        "format": FORMAT,
+        "rounds": len(metrics),
+        "parts": [part.name for part in worker.method.parts],
+        "parameters": worker.layout.sizes[0],
+        **{key: sum(line.get(key, 0) for line in metrics) for key in totals},
+        "classes": list(data.classes),
+        "input_shape": list(data.input_shape),
+        "normalize": {"mean": list(data.mean), "std": list(data.std)},
+        "versions": {"python": platform.python_version()}
+        | {n: version(n) for n in ("fedco", "torch", "numpy", "numba")},
+        **scores,
+    }

@@ -1,0 +1,118 @@
+"""Local training: a pure function of the broadcast, the client's state and data, and a seed."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from math import isfinite
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedco.engine.sums import Sum, on_grid
+from fedco.engine.worker import Advance, Worker
+from fedco.errors import Diverged
+from fedco.methods.context import Batch, Client
+from fedco.models.weights import Weights
+from fedco.seeds import Purpose, global_generators, stream
+
+
+def batch_bounds(samples: int, batch_size: int) -> list[int]:
+    """Where each batch starts, and the last ends. A lone last sample joins the batch before it."""
+    starts = list(range(0, samples, batch_size))
+    if batch_size > 1 and samples > 1 and samples % batch_size == 1:
+        starts.pop()
+    return [*starts, samples]
+
+
+@dataclass(frozen=True)
+class Train:
+    """A round's broadcast. Its items are (rank by size, client)."""
+
+    round: int
+    weights: Weights
+    shared: dict[str, Tensor]
+    samples: int
+    """Of the round's clients together. Weights are divided by it, which keeps the sums in range."""
+    by_size: bool = False
+    """Weight by size, whatever the method says."""
+
+    def serve(self, worker: Worker, item: tuple[int, int], total: Sum, advance: Advance) -> None:
+        rank, index = item
+        client = self._client(worker, rank, index)
+        worker.load(client.start, client.state)
+        rng = stream(worker.config.seed, Purpose.TRAINING, self.round, index)
+        try:
+            with global_generators(rng, worker.device):
+                loss = train_client(worker, client, rng, advance)
+                self._contribute(worker, client, loss, total)
+        except OverflowError as error:
+            where = f"in round {self.round} on client {worker.job.client_names()[index]}"
+            raise Diverged(f"Training diverged {where}: its {error} became too large or not a number.") from None
+        if client.state:
+            worker.store.save(index, self.round, client.state)
+
+    def _client(self, worker: Worker, rank: int, index: int) -> Client:
+        config, data, device = worker.config, worker.job.data, worker.device
+        rows = worker.shards[index]
+        labels = torch.from_numpy(data.train.y[rows]).to(device)
+        return Client(
+            index=index,
+            round=self.round,
+            rank=rank,
+            config=config,
+            labels=labels,
+            counts=torch.bincount(labels, minlength=len(data.classes)).float(),
+            population=len(worker.shards.rows),
+            steps=config.epochs * (len(batch_bounds(len(rows), config.batch_size)) - 1),
+            start=worker.once("start", lambda: self.weights.to(device)),
+            parameters=worker.replica.binding.parameters,
+            shared=worker.once("shared", lambda: {key: value.to(device) for key, value in self.shared.items()}),
+            state={key: value.to(device) for key, value in worker.store.load(index, self.round).items()},
+            models=worker,
+            outputs=lambda model: worker.outputs(model, data.train.x, rows),
+        )
+
+    def _contribute(self, worker: Worker, client: Client, loss: float, total: Sum) -> None:
+        method, start = worker.method, client.start
+        weight = client.weight = on_grid((client.size if self.by_size else method.weighting(client)) / self.samples)
+        end = worker.weights()
+        total.add("parameters", end.parameters, start.parameters, weight * method.rescale(client))
+        total.add("statistics", end.statistics, start.statistics, weight)
+        total.add("counters", end.counters - start.counters, factor=weight)
+        total.add("weight", weight)
+        total.add("loss", loss, factor=client.size / self.samples)
+        for key, value in method.send(client).items():
+            total.add(SENT + key, value)
+        total.records[client.index] = weight
+        client.state |= worker.keep(end)
+
+
+SENT = "sent "
+"""Marks the keys of a sum that belong to the method's parts."""
+
+
+def train_client(worker: Worker, client: Client, rng: np.random.Generator, advance: Advance) -> float:
+    """Train the worker's model on the client's rows, and return the mean loss."""
+    config, method, network = worker.config, worker.method, worker.replica.network
+    x, rows = worker.job.data.train.x, worker.shards[client.index]
+    bounds = batch_bounds(client.size, config.batch_size)
+    losses = client.counts.new_zeros((), dtype=torch.float64)
+    worker.optimizer.reset()
+    for _ in range(config.epochs):
+        order = rng.permutation(client.size)
+        positions = torch.from_numpy(order).to(worker.device)
+        shuffled, labels = rows[order], client.labels[positions]
+        for start, stop in pairwise(bounds):
+            inputs = worker.batcher.augmented(x, shuffled[start:stop], rng).to(worker.device)
+            logits, features, moments = network.train(inputs, method.wants_moments)
+            batch = Batch(inputs, labels[start:stop], positions[start:stop], logits, cast(Tensor, features), moments)
+            with torch.enable_grad():
+                loss = method.loss(batch, client)
+            loss.backward()
+            worker.optimizer.step(method.corrections(client))
+            losses.add_(loss.detach(), alpha=stop - start)
+            advance(stop - start)
+        if not isfinite(losses):
+            raise OverflowError("loss")
+    return float(losses) / (config.epochs * client.size)

@@ -1,0 +1,100 @@
+"""The hooks that a part may fill. Each has a default that does nothing, or what FedAvg does."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, TypeVar
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedco.config import Settings
+from fedco.methods.context import Batch, Client, Server, Total
+from fedco.models.weights import Layout, Weights
+
+Need = Literal["features", "moments", "batchnorm", "sgd"]
+
+ROLES = {
+    "objective": "objective",
+    "penalty": "penalty",
+    "correction": "gradient correction",
+    "weighting": "weighting",
+    "step": "server step",
+    "keeps": "personal layers",
+}
+"""The hooks that give a part its role, and what each role is called."""
+
+
+class Part(Settings):
+    """One piece of a method. Its fields are its settings, and the hooks that it fills are its roles."""
+
+    name: ClassVar[str] = "part"
+    """The class's name in lower case."""
+    source: ClassVar[str] = ""
+    needs: ClassVar[tuple[Need, ...]] = ()
+    reference: ClassVar[Literal["pooled", "alone"] | None] = None
+    """Set on the two baselines that are no federation, and so send nothing."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.name = cls.__name__.lower()
+
+    @classmethod
+    def fills(cls, hook: str) -> bool:
+        return getattr(cls, hook) is not getattr(Part, hook)
+
+    def keeps(self, layout: Layout, norms: list[str]) -> list[str]:
+        """The names of the model's tensors that a client keeps for itself. `norms` names the BatchNorm layers."""
+        return []
+
+    def objective(self, batch: Batch, client: Client) -> Tensor:
+        """The loss of a batch."""
+        return cross_entropy(batch.logits, batch.labels)
+
+    def penalty(self, batch: Batch, client: Client) -> Tensor | None:
+        """A term to add to the loss."""
+        return None
+
+    def correction(self, client: Client) -> Tensor | None:
+        """A vector like `client.parameters` to add to the gradient at this step, before momentum."""
+        return None
+
+    def weighting(self, client: Client) -> float:
+        """How much the trained client counts, on the scale of its number of samples."""
+        return client.size
+
+    def rescale(self, client: Client) -> float:
+        """A factor on the change of the trained client's parameters."""
+        return 1.0
+
+    def send(self, client: Client) -> dict[str, Tensor]:
+        """Tensors for the server to sum, under keys that start with the part's name. May set `client.state`."""
+        return {}
+
+    def step(self, server: Server, total: Total) -> Tensor:
+        """What the server adds to the global parameters."""
+        return total.delta
+
+    def receive(self, server: Server, total: Total) -> None:
+        """Change `server.state` or `server.shared`, before the global model moves."""
+
+    def deliver(self, server: Server, weights: Weights) -> Weights:
+        """The model to evaluate and to hand over, in place of `weights`."""
+        return weights
+
+
+P = TypeVar("P", bound=Part)
+R = TypeVar("R")
+A = ParamSpec("A")
+
+
+def once(compute: Callable[Concatenate[P, Client, A], R]) -> Callable[Concatenate[P, Client, A], R]:
+    """Make a part's method compute its result once for each client, round and further arguments."""
+
+    @wraps(compute)
+    def remembered(part: P, client: Client, /, *args: A.args, **kwargs: A.kwargs) -> R:
+        key = (compute, part.name, args, tuple(kwargs.items()))
+        if key not in client.memo:
+            client.memo[key] = compute(part, client, *args, **kwargs)
+        return client.memo[key]
+
+    return remembered

@@ -1,0 +1,111 @@
+"""One run from its configuration to its finished folder."""
+
+import hashlib
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedco.config import FROM_PYTHON, Config
+from fedco.engine import machine
+from fedco.engine.folder import RunFolder, next_free
+from fedco.engine.job import Job, plan
+from fedco.engine.rounds import Federation
+from fedco.engine.worker import Worker
+from fedco.errors import Diverged, RunError, UserError, describe
+from fedco.events import Listener
+from fedco.executors.local import LocalExecutor
+from fedco.records import Result
+
+RESUMABLE = ("rounds", "workers", "eval_every", "device", "data", "model", "method")
+"""The settings that may differ when a run is resumed. The last three may move, and are checked by content."""
+
+
+def execute(config: Config, objects: Mapping[str, Any], out: Path | None, listener: Listener, fresh: bool) -> Result:
+    """Train in `out`, or in the next numbered folder. Unless `fresh`, go on from the checkpoint there."""
+    if fresh and out is not None:
+        RunFolder(out).refuse_if_used()
+    job = plan(config, objects, listener)
+    workers, threads = job.config.workers, job.config.engine.threads
+    assert workers is not None and threads is not None
+    with closing(LocalExecutor(workers)) as executor, machine.tuned(threads):
+        listener.begin("Preparing the model", 0)
+        worker = Worker(job, listener.note)
+        # Only now is the run known to be sound, so that a mistake leaves no folder behind.
+        folder = RunFolder(out or _numbered())
+        with folder.locked():
+            if fresh:
+                folder.refuse_if_used()
+            with _explained(folder.path, worker.config):
+                worker.store = folder.store
+                executor.start(worker, listener.note)
+                server = folder.open(worker.config, describe_split(job), worker.initial, _identity(worker))
+                for line in _introduce(worker, folder.path, server.round):
+                    listener.note(line)
+                Federation(worker, executor, folder, listener).run(server)
+    return Result.read(folder.path)
+
+
+def describe_split(job: Job) -> dict[str, Any]:
+    return {"names": job.client_names(), "classes": list(job.data.classes), "counts": job.class_counts().tolist()}
+
+
+def _numbered() -> Path:
+    try:
+        return next_free()
+    except OSError as error:
+        raise UserError(f"Cannot make a folder under runs/: {error.strerror}. Name one with --out.") from None
+
+
+def _identity(worker: Worker) -> dict[str, str]:
+    """Digests of what must not change between a run and its continuation."""
+    fixed = worker.config.model_dump_json(exclude={*RESUMABLE, "parts"}, exclude_defaults=True)
+    parts = [(part.name, part.model_dump_json(exclude_defaults=True)) for part in worker.method.parts]
+    return {
+        "data": worker.job.data.fingerprint,
+        "model": worker.layout.digest(),
+        "settings": hashlib.sha256(repr((fixed, parts)).encode()).hexdigest(),
+    }
+
+
+def _introduce(worker: Worker, folder: Path, done: int) -> list[str]:
+    config, job = worker.config, worker.job
+    data, sizes = job.data, np.diff(job.shards.bounds)
+    held = f", {len(job.validation):,} validation" if len(job.validation) else ""
+    rows = f"{sizes.sum():,} training{held} and {len(data.test.y):,} test rows"
+    split = config.partition + (f" with α = {config.alpha:g}" if config.partition in ("dirichlet", "quantity") else "")
+    where = f"{config.precision} on {config.device}, workers: {config.workers}"
+    parts = "+".join(part.name for part in worker.method.parts)
+    method = config.method if config.method == parts else f"{config.method} ({parts})"
+    return [
+        f"Data     {config.data}: {rows} of {'×'.join(map(str, data.input_shape))}, {len(data.classes)} classes",
+        f"Clients  {len(sizes):,} of {sizes.min():,} to {sizes.max():,} rows, {split}, {config.per_round:,} a round",
+        f"Model    {config.model}: {worker.layout.sizes[0]:,} parameters, {where}",
+        f"Method   {method}, rounds: {config.rounds}, local epochs: {config.epochs}",
+        f"Folder   {folder}" + (f", going on after round {done}" if done else ""),
+    ]
+
+
+@contextmanager
+def _explained(folder: Path, config: Config) -> Iterator[None]:
+    """Say, with whatever stops a run, how to go on."""
+    if FROM_PYTHON in (config.data, config.model, config.method):
+        how = f"Continue with fedco.resume({str(folder)!r}), passing the same Python objects."
+    else:
+        how = f"Continue with: fedco resume {shlex.quote(str(folder))}"
+    try:
+        yield
+    except UserError:
+        raise
+    except Diverged as error:
+        raise Diverged(f"{error}\nThe last good checkpoint is in {folder}. Try a lower --lr in a new run.") from None
+    except RunError as error:
+        raise RunError(f"{error}\n{how}") from None
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(how)
+        raise
+    except Exception as error:
+        raise RunError(f"The run stopped. {describe(error)}\n{how}") from error
