@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from fedco.data.autoaugment import autoaugment
 from fedco.data.dataset import Data
 from fedco.errors import UserError, unknown
 from fedco.jit import kernel
@@ -45,7 +46,12 @@ class Batcher:
         if self._augment == "none":
             return self.plain(x, rows)
         moves = _moves(rng.random((len(rows), 3)))
-        return self._tensor(x, rows, moves)
+        if self._augment == "crop-flip":
+            return self._tensor(x, rows, moves)
+        images = np.empty((len(rows), *self._sample_shape), dtype=np.uint8)
+        self._fill(images, x, rows, moves, np.zeros_like(self._centre), np.ones_like(self._scale))
+        autoaugment(images, rng)
+        return self.plain(images, np.arange(len(rows)))
 
     def _tensor(self, x: np.ndarray, rows: np.ndarray, moves: np.ndarray) -> torch.Tensor:
         out = torch.empty((len(rows), *self._sample_shape), dtype=torch.float32, device="cpu")
@@ -101,10 +107,9 @@ def _gather(
                 continue
             if mirror:
                 for pixel in range(width):
+                    to, of = margin + pixel * channels, (width - 1 - pixel) * channels
                     for c in range(channels):
-                        padded[at(margin + pixel * channels + c)] = x[
-                            row, source, at((width - 1 - pixel) * channels + c)
-                        ]
+                        padded[at(to + c)] = x[row, source, at(of + c)]
             else:
                 for i in range(length):
                     padded[at(margin + i)] = x[row, source, i]

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +26,13 @@ def root() -> Path:
     return Path(os.environ.get("FEDCO_CACHE") or user_cache_path("fedco")).expanduser().absolute()
 
 
-def stamp(files: Iterable[Path]) -> list[object]:
-    """Changes when a file does. A copy can keep the size and the time of modification, but not the time of change."""
-    return [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
+def stamp(file: Path) -> object:
+    """Changes when the file does. A copy can keep the size and the time of modification, but not the time of change."""
+    stat = file.stat()
+    with file.open("rb") as stream:
+        # Two writes can fall in one tick of the clock. An .npz ends in its checksums, and Parquet in its statistics.
+        stream.seek(max(0, stat.st_size - 4096))
+        return str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, zlib.crc32(stream.read())
 
 
 def cached(source: str, version: object, make: Callable[[], Loaded]) -> Loaded:

@@ -35,7 +35,10 @@ def column(values: np.ndarray, rows: int, what: str) -> Column:
             f"{what} have the shape {by(values.shape)}, but there are {rows:,} samples. Give one for each sample."
         )
     if values.dtype.kind == "O":
-        values = np.array([_name(value) for value in values])
+        if any(isinstance(value, list | dict) for value in values):
+            raise UserError(f"{what} hold several values in a row. Give one for each sample.")
+        numeric = all(isinstance(value, int | float) for value in values)
+        values = np.array([value if numeric else _name(value) for value in values])
     if values.dtype.kind not in "biufSU":
         raise UserError(f"{what} are of type {values.dtype}. Use whole numbers or text.")
     if values.dtype.kind == "f" and (fractions := np.isfinite(values) & (values != np.rint(values))).any():

@@ -1,6 +1,7 @@
 """Which Parquet files of a folder hold the training rows, and which the test rows."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,6 +53,17 @@ def find(path: Path) -> Layout:
             )
         return Layout(train=layout.other)
     return layout
+
+
+def missing_shards(files: list[Path]) -> list[str]:
+    """A note for each series such as `train-00002-of-00005` that has gaps, as a broken download leaves."""
+    found = [(file.parent, re.match(r"(.*-)[0-9]+-of-([0-9]+)", file.name)) for file in files]
+    series = Counter((folder / f"{match[1]}*", int(match[2])) for folder, match in found if match)
+    return [
+        f"Only {count} of the {total} files {pattern} are present."
+        for (pattern, total), count in series.items()
+        if count < total
+    ]
 
 
 def _files(folder: Path, depth: int) -> list[Path]:

@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from fedco.data.raw import Raw, Rows, check_size, listed
 from fedco.errors import UserError
 
 KEYS = ("x_train", "y_train", "x_test", "y_test", "client_train", "client_test", "classes")
+_DAMAGE = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read(path: Path) -> Raw:
@@ -24,9 +26,11 @@ def read(path: Path) -> Raw:
             for key, spelt in keys.items():
                 with archive.open(members[spelt]) as stream:
                     arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
+                    # The archive's checksum is compared only at the end of a member.
+                    stream.read()
     except UserError:
         raise
-    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         if "allow_pickle" in str(error):
             raise UserError(
                 f"{path}: {spelt} holds Python objects, and unpickling them could run code.\n"
@@ -56,16 +60,15 @@ def match_keys(found: Collection[str], origin: str) -> dict[str, str]:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray], origin: str) -> Raw:
+    parts = [part for part in ("train", "test") if f"x_{part}" in arrays]
+    ys = [arrays[f"y_{part}"] for part in parts]
     classes = labels.declared(arrays["classes"].ravel().tolist()) if "classes" in arrays else ()
-
-    def rows(part: str) -> Rows:
-        y = arrays[f"y_{part}"]
-        if classes and y.dtype.kind in "biuf":
-            found = labels.column(y, len(np.atleast_1d(arrays[f"x_{part}"])), f"{origin}: the labels y_{part}")
-            # scikit-learn's `classes_` lists the labels themselves, and torchvision's `classes` names their numbers.
-            if not set(found.names) <= set(classes):
-                numbers = np.array([int(name) for name in found.names], dtype=object)[found.codes]
-                y = labels.named(numbers, classes, f"{origin}: y_{part}")
-        return Rows(arrays[f"x_{part}"], y, arrays.get(f"client_{part}"))
-
-    return Raw(origin, rows("train"), rows("test") if "x_test" in arrays else None, classes)
+    if classes and all(y.ndim and y.dtype.kind in "biuf" for y in ys):
+        whats = [f"{origin}: the labels y_{part}" for part in parts]
+        columns = [labels.column(y, len(y), what) for y, what in zip(ys, whats, strict=True)]
+        # scikit-learn's `classes_` lists the labels themselves, and torchvision's `classes` names their numbers.
+        if not {name for column in columns for name in column.names} <= set(classes):
+            numbers = [np.array([int(name) for name in column.names])[column.codes] for column in columns]
+            ys = [labels.named(y, classes, f"{origin}: y_{part}") for y, part in zip(numbers, parts, strict=True)]
+    train, *test = (Rows(arrays[f"x_{p}"], y, arrays.get(f"client_{p}")) for p, y in zip(parts, ys, strict=True))
+    return Raw(origin, train, test[0] if test else None, classes)

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedco.data import images, labels
-from fedco.data.layout import Layout
+from fedco.data.layout import Layout, missing_shards
 from fedco.data.raw import Raw, Rows, check_size, listed
 from fedco.errors import UserError
 from fedco.events import Listener
@@ -46,8 +46,10 @@ def read(layout: Layout, origin: str, listener: Listener) -> Raw:
         if test:
             notes.append(f"{origin} has no labelled test files, so its validation files are the test set.")
     shards = train + test
-    if unused := [file.name for file in layout.files if file not in {shard.path for shard in shards}]:
+    used = {shard.path for shard in shards}
+    if unused := [file.name for file in layout.files if file not in used]:
         notes.append(f"Not used from {origin}: {listed(unused)}.")
+    notes += missing_shards(sorted(used))
     check_size(origin, sum(shard.size for shard in shards))
     starts = [0, *accumulate(shard.rows for shard in shards)]
 
@@ -59,7 +61,8 @@ def read(layout: Layout, origin: str, listener: Listener) -> Raw:
     x = images.decode([file for shard in shards for file in _encoded(shard)], where, origin, listener)
     cut = starts[len(train)]
     classes = tuple(dict.fromkeys(name for shard in shards for name in shard.classes))
-    return Raw(origin, Rows(x[:cut], *train_labels), test_labels and Rows(x[cut:], *test_labels), classes, notes)
+    test_rows = Rows(x[cut:], *test_labels) if test_labels else None
+    return Raw(origin, Rows(x[:cut], *train_labels), test_rows, classes, notes)
 
 
 @contextmanager
@@ -99,8 +102,10 @@ def _shard(path: Path) -> _Shard:
     classes, y = names.get(label, ()), None
     if table[label].null_count < rows:
         y = values(label)
-        if classes and pa.types.is_integer(table[label].type):
-            y = None if (y == "-1").all() else labels.named(table[label].to_numpy(), classes, str(path))
+        if (y == "-1").all() and classes:
+            y = None
+        elif classes and (pa.types.is_integer(table[label].type) or pa.types.is_floating(table[label].type)):
+            y = labels.named(table[label].to_numpy(), classes, str(path))
     return _Shard(path, image, classes, y, values(owner) if owner else None, rows, size)
 
 

@@ -20,7 +20,7 @@ def standard(parts: dict[str, np.ndarray], origin: str) -> list[np.ndarray]:
             f"{origin}: a training sample is {by(shapes[0])} and a test sample is {by(shapes[1])}. Give both one shape."
         )
     others = [x for x in arrays.values() if x.dtype != np.uint8]
-    if len(shapes[0]) == 3 and (scale := _pixel_scale(others)):
+    if len(shapes[0]) == 3 and (scale := _pixel_scale(list(arrays.values()))):
         return [_as_bytes(x, scale) for x in arrays.values()]
     if len(shapes[0]) == 3 and len(others) < len(arrays):
         raise UserError(
@@ -70,11 +70,13 @@ def _channels_last(x: np.ndarray, what: str) -> np.ndarray:
 
 def _pixel_scale(arrays: list[np.ndarray]) -> int | None:
     """The factor, 1 or 255, that turns all of `arrays` back into 8-bit pixels, if they are such pixels."""
-    if not all(x.min() >= 0 and x.max() <= 255 for x in arrays):
+    others = [x for x in arrays if x.dtype != np.uint8]
+    if not all(x.min() >= 0 and x.max() <= 255 for x in others):
         return None
-    scale = 255 if all(x.max() <= 1 for x in arrays) else 1
-    scaled = (chunk * np.float32(scale) for x in arrays for chunk in _chunks(x))
-    return scale if all(np.abs(chunk - np.rint(chunk)).max() < 1e-4 for chunk in scaled) else None
+    # 0..1 stands for 0..255, unless a uint8 part shows that 0 and 1 are the pixels themselves.
+    scale = 255 if all((x.max() <= 1) != (x.dtype == np.uint8) for x in arrays) else 1
+    scaled = (chunk * np.float32(scale) for x in others for chunk in _chunks(x))
+    return scale if all((np.abs(chunk - np.rint(chunk)) <= 1e-6 * chunk).all() for chunk in scaled) else None
 
 
 def _as_bytes(x: np.ndarray, scale: int) -> np.ndarray:

@@ -49,7 +49,7 @@ def _load(source: object, listener: Listener) -> cache.Loaded:
         return cache.cached(place, named.SOURCES[place].checksums, lambda: assemble(named.read(place, listener)))
     try:
         files, read = _reader(Path(place), listener)
-        return cache.cached(place, cache.stamp(files), lambda: assemble(read()))
+        return cache.cached(place, [cache.stamp(file) for file in files], lambda: assemble(read()))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or place}: {error.strerror or error}.") from None
 
