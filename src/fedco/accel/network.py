@@ -82,9 +82,8 @@ class FastNetwork(Network):
             graph = rewriter.rewrite(traced)
             program.graphs[module] = fx.GraphModule(holder, graph).forward
             program.fused |= rewriter.fused
-            called = [rewriter.patterns.layer(node) for node in graph.nodes if node.op == "call_module"]
-            program.stock.update(inner for layer in called for inner in layer.modules())
-            rest = [layer for layer in called if hooked(layer) and not self._only_taps(layer)]
+            program.stock.update(inner for layer in rewriter.called for inner in layer.modules())
+            rest = [layer for layer in rewriter.called if hooked(layer) and not self._only_taps(layer)]
             program.opaque |= bool(rest)
         for part in rest:
             if has_images(part) and any(part.children()) and part not in program.graphs:

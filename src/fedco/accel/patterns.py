@@ -63,6 +63,9 @@ class Patterns:
     def is_norm(self, node: fx.Node) -> bool:
         return self.kind(node) is nn.BatchNorm2d
 
+    def is_linear(self, node: fx.Node) -> bool:
+        return type(self.layer(node)) is nn.Linear and len(node.args) == 1
+
     def is_sum(self, node: fx.Node) -> bool:
         return self.kind(node) in (operator.add, torch.add, "add") and len(node.args) == 2 and not node.kwargs
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from torch import fx, nn
@@ -35,6 +36,7 @@ class Rewriter:
         self.pending: dict[fx.Node, Stage] = {}
         self.absorbed: set[fx.Node] = set()
         self.fused: set[nn.Module] = set()
+        self.called: list[nn.Module] = []
 
     def rewrite(self, graph: fx.Graph) -> fx.Graph:
         for node in graph.nodes:
@@ -67,6 +69,10 @@ class Rewriter:
             return Stage.NORMALISED
         if patterns.is_sum(node):
             return self._sum(node)
+        if patterns.is_linear(node):
+            self._emit(node, partial(steps.linear, patterns.layer(node)), self._tensor(source))
+            self.called.append(patterns.layer(node))
+            return None
         if stage is None:
             return None
         if stage <= Stage.SUMMED and (activation := patterns.activation(node)):
@@ -101,6 +107,8 @@ class Rewriter:
     def _copy(self, node: fx.Node) -> None:
         copy = self.values[node] = self.graph.node_copy(node, self._tensor)
         copy.type = None
+        if node.op == "call_module":
+            self.called.append(self.patterns.layer(node))
         if copy.op == "call_method" and copy.target in ("view", "view_as"):
             # Channels-last memory cannot always be viewed in the shape that the model asks for.
             copy.target = str(copy.target).replace("view", "reshape")

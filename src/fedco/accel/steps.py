@@ -12,6 +12,8 @@ from fedco.accel.kernels.channels import IDENTITY, Activation, prepare_norm
 from fedco.accel.plans import Geometry, Pair, Plan, dense_plan
 from fedco.models.network import Moments
 
+FEW_ROWS, FEW_PRODUCTS = 16, 2**21
+
 
 @dataclass
 class Pass:
@@ -64,6 +66,14 @@ def add(x: Pending, other: Any) -> Pending:
         x.residual = pixels(other, x.raw.dtype)
         return x
     return Pending(pixels(settle(x) + other, x.raw.dtype))
+
+
+def linear(layer: Any, x: Tensor) -> Tensor:
+    """Stays in float32 where casting the weights, and their gradient, would cost more than bfloat16 saves."""
+    if x.numel() > FEW_ROWS * layer.in_features and x.numel() * layer.out_features > FEW_PRODUCTS:
+        return layer(x)
+    with torch.autocast("cpu", enabled=False):
+        return layer(x.float())
 
 
 class Convolution:

@@ -47,21 +47,37 @@ def _emit_tile(builder: Any, paired: bool, vectors: int, arguments: Any) -> None
         starts = [builder.gep(c, [entry(outputs, I64(row))]) for row in range(TILE_ROWS)]
         return [place(start, I64(column * LANES)) for start in starts for column in range(vectors)]
 
-    sums = [cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for _ in range(TILE_ROWS * vectors)]
-    sources = [builder.gep(a, [entry(rows, I64(row))]) for row in range(TILE_ROWS)]
-    with cgutils.for_range(builder, steps) as loop:
-        offset, first = entry(left, loop.index), builder.mul(loop.index, I64(vectors * LANES))
+    def zeros() -> list[Any]:
+        return [cgutils.alloca_once_value(builder, ir.Constant(FLOATS, None)) for _ in range(TILE_ROWS * vectors)]
+
+    def step(k: Any, sums: list[Any]) -> None:
+        offset, first = entry(left, k), builder.mul(k, I64(vectors * LANES))
         right = [builder.load(place(panel, builder.add(first, I64(j * LANES))), align=4) for j in range(vectors)]
         for row, source in enumerate(sources):
             word = simd.broadcast(builder, builder.load(builder.gep(source, [offset])))
             for column in range(vectors):
                 total = sums[row * vectors + column]
                 if paired:
-                    pairs = builder.bitcast(word, WORDS), builder.bitcast(right[column], WORDS)
+                    pairs = builder.bitcast(right[column], WORDS), builder.bitcast(word, WORDS)
                     result = simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(total), *pairs)
                 else:
                     result = simd.multiply_add(builder, word, right[column], builder.load(total))
                 builder.store(result, total)
+
+    sums, sources = zeros(), [builder.gep(a, [entry(rows, I64(row))]) for row in range(TILE_ROWS)]
+    if vectors > 1:
+        with cgutils.for_range(builder, steps) as loop:
+            step(loop.index, sums)
+    else:
+        # So few sums would wait on their own latency, so odd steps get a second set.
+        odd = zeros()
+        with cgutils.for_range(builder, builder.lshr(steps, I64(1))) as loop:
+            step(builder.shl(loop.index, I64(1)), sums)
+            step(builder.add(builder.shl(loop.index, I64(1)), I64(1)), odd)
+        with builder.if_then(builder.trunc(steps, ir.IntType(1))):
+            step(builder.sub(steps, I64(1)), sums)
+        for total, other in zip(sums, odd, strict=True):
+            builder.store(builder.fadd(builder.load(total), builder.load(other)), total)
     targets = places()
     with builder.if_then(add):
         for total, target in zip(sums, targets, strict=True):
@@ -97,7 +113,7 @@ def multiply(like: Any, table: Any, height: int, depth: int, a: Any, b: Any, c: 
         steps = depth * (chunk + 1) // chunks - first
         done = 0
         while done < total:
-            # A tile one vector wide has too few sums to hide their latency, so four are split evenly.
+            # A tile one vector wide needs a load for every product, so four are split evenly.
             vectors = 2 if total - done == 4 else min(total - done, TILE_VECTORS)
             for step in range(steps):
                 source = right[first + step] + done * LANES
