@@ -1,5 +1,6 @@
 """The verbs of the command line, for Python."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -9,7 +10,7 @@ from typing import Any
 from fedco.config import read_toml
 from fedco.display import Display
 from fedco.engine.job import configure
-from fedco.errors import UserError
+from fedco.errors import UserError, describe
 from fedco.events import Listener
 from fedco.records import Result
 from fedco.runner import RESUMABLE, execute
@@ -64,4 +65,18 @@ def listening(progress: bool | Listener) -> Iterator[Listener]:
 
 
 def _reported(result: Result, report: bool, listener: Listener) -> Result:
+    if report:
+        _draw(result.folder, listener)
     return result
+
+
+def _draw(folder: Path, listener: Listener, pdf: bool = False) -> None:
+    """The results are on disk by now, so no failure here may cost the caller them."""
+    listener.begin("Drawing the report", 0)
+    try:
+        from fedco.report import write
+
+        write(folder, pdf)
+    except Exception as error:
+        retry = f"fedco report {shlex.quote(str(folder))}"
+        listener.note(f"The results are saved, but their report was not drawn. {describe(error)}\nTry again: {retry}")

@@ -1,6 +1,7 @@
-"""The files of a run folder, and reading them without PyTorch."""
+"""The files of a run folder, and reading and writing them without PyTorch."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,3 +75,25 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         return []
     except ValueError as error:
         raise UserError(f"{path} is damaged: {error}.") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """After a crash or a power cut, `path` has its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -13,11 +13,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedco.config import Config
-from fedco.engine.store import ClientStore, write_tensors, write_whole
+from fedco.engine.store import ClientStore, write_tensors
 from fedco.errors import UserError
 from fedco.methods.context import Server
 from fedco.models.weights import Weights
-from fedco.records import CHECKPOINT, CLIENTS, CONFIG, FORMAT, METRICS, MODEL, REPORT, STATES, SUMMARY, read_metrics
+from fedco.records import (
+    CHECKPOINT,
+    CLIENTS,
+    CONFIG,
+    FORMAT,
+    METRICS,
+    MODEL,
+    REPORT,
+    STATES,
+    SUMMARY,
+    read_metrics,
+    write_whole,
+)
 
 _CHANGED = {
     "data": "The data is not the data on which this run began",

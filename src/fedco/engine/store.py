@@ -1,6 +1,5 @@
-"""Files that are whole or absent, and the clients' state on disk."""
+"""Tensor files that are whole or absent, and the clients' state on disk."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -8,33 +7,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-
-def write_whole(path: Path, content: bytes) -> None:
-    """After a crash or a power cut, `path` has its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    _sync(path.parent)
+from fedco.records import sync_folder, write_whole
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     # Copied, because safetensors refuses tensors that share memory.
     apart = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
     write_whole(path, safetensors.torch.save(apart, metadata))
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class ClientStore:
@@ -56,7 +35,7 @@ class ClientStore:
         folder = self.root / str(client)
         if not folder.exists():
             folder.mkdir(parents=True)
-            _sync(self.root)
+            sync_folder(self.root)
         write_tensors(folder / f"{round}.safetensors", state)
 
     def settle(self, clients: Iterable[int], round: int) -> None:

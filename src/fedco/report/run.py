@@ -1,0 +1,137 @@
+"""The page of one run."""
+
+from itertools import accumulate
+
+import numpy as np
+from rich.filesize import decimal
+
+from fedco.records import Result
+from fedco.report.canvas import INK
+from fedco.report.charts import curves, how_to_read, profile
+from fedco.report.clients import CLIENT, LISTED, data_name, split_section, split_words
+from fedco.report.page import Fact, Listing, Page, Plate, Section
+from fedco.report.skew import Split
+from fedco.report.weights import weight_plates
+from fedco.report.words import byte_unit, duration, percent, shorten
+
+_BY_CLIENT = {"client_accuracy": "Global model", "own_accuracy": "Own model"}
+
+
+def run_page(run: Result) -> Page:
+    config, split = run.config, Split.of(run.clients())
+    by_client = {label: run.summary[key] for key, label in _BY_CLIENT.items() if key in run.summary}
+    sections = [
+        Section("Training", _training(run)),
+        _who_is_served(run, split, by_client),
+        split_section(split, by_client),
+        Section("Aggregation", weight_plates(run.metrics, split, config["rounds"])),
+        Section("Cost", _cost(run)),
+    ]
+    notices = []
+    if not run.summary:
+        notices.append(f"This run has not finished: it has had {len(run.metrics):,} of {config['rounds']:,} rounds.")
+    versions = {"version": run.summary.get("versions", {})}
+    return Page(
+        f"{shorten(config['method'], 80)} on {data_name(config)}",
+        f"{shorten(config['model'], 80)}, {len(split.names):,} clients, {split_words(config)}",
+        _facts(run, split),
+        sections,
+        config | versions,
+        notices,
+    )
+
+
+def _series(run: Result, key: str, scale: float = 1) -> dict[int, float]:
+    return {line["round"]: scale * line[key] for line in run.metrics if key in line}
+
+
+def _facts(run: Result, split: Split) -> list[Fact]:
+    facts = []
+    for name in ("test", "validation"):
+        key = f"{name}_accuracy"
+        found = {run.summary["rounds"]: run.summary[key]} if key in run.summary else _series(run, key)
+        if found:
+            last = max(found)
+            when = f"after round {last:,} of {run.config['rounds']:,}"
+            facts.append(Fact(f"{name.capitalize()} accuracy", percent(found[last]), when))
+    for noun, names in (("class", split.classes), ("client", split.names)):
+        values = np.array(run.summary.get(f"{noun}_accuracy", []), float)
+        if not np.isnan(values).all():
+            worst = int(np.nanargmin(values))
+            facts.append(Fact(f"Worst {noun}", percent(values[worst]), f"{noun} {shorten(names[worst], 40)}"))
+    if run.metrics:
+        seconds, down, up = (sum(_series(run, key).values()) for key in ("seconds", "bytes_down", "bytes_up"))
+        facts.append(Fact("Training time", duration(seconds), f"{duration(seconds / len(run.metrics))} a round"))
+        facts.append(Fact("Traffic", decimal(int(down + up)), f"{decimal(int(up))} of it from clients"))
+    return facts
+
+
+def _training(run: Result) -> list[Plate]:
+    plates, rounds = [], run.config["rounds"]
+    accuracy = {name: _series(run, f"{name.lower()}_accuracy", 100) for name in ("Test", "Validation")}
+    if accuracy["Test"]:
+        axes = curves(accuracy, rounds, "Accuracy (%)" if accuracy["Validation"] else "Test accuracy (%)")
+        axes.plot(*max(accuracy["Test"].items()), "o", color=INK, clip_on=False, ms=3.5)
+        caption = "Of the global model. The black dot is the headline: the last round evaluated, never the best."
+        plates.append(Plate("accuracy", axes, "Accuracy", caption))
+    if run.metrics:
+        axes = curves({"Loss": _series(run, "train_loss")}, rounds, "Training loss")
+        caption = "The clients' mean while they train. A skewed client fits its own few classes, so low is not proof."
+        plates.append(Plate("loss", axes, "Loss", caption))
+    return plates
+
+
+def _who_is_served(run: Result, split: Split, by_client: dict[str, list[float | None]]) -> Section:
+    title = "Classes and clients"
+    if not run.summary:
+        return Section(title)
+    by_class = run.summary["class_accuracy"]
+    overall = ("Overall", 100 * run.test_accuracy)
+    classes = 100 * np.array(by_class, float)
+    clients = {label: 100 * np.array(values, float) for label, values in by_client.items()}
+    label = "Test accuracy (%)"
+    judged = "On a client's own test rows or, if it has none, on each class weighted by the client's labels."
+    if len(clients) > 1:
+        judged += " Its own model has the tensors that the client keeps to itself."
+    plates = [
+        Plate(
+            "class-accuracy",
+            profile(split.classes, {"": classes}, of=("Class", "Classes"), label=label, mark=overall, most=100),
+            "Accuracy by class",
+            "Of the delivered model. A class near 0 is one that it has lost." + how_to_read(len(classes), "classes"),
+        ),
+        Plate(
+            "client-accuracy",
+            profile(split.names, clients, of=CLIENT, label=label, mark=None if len(clients) > 1 else overall, most=100),
+            "Accuracy by client",
+            judged + how_to_read(len(split.names), "clients"),
+        ),
+    ]
+    totals, holders = split.counts.sum(0), np.count_nonzero(split.counts, axis=0)
+    rows = [
+        [split.classes[index], percent(by_class[index]), f"{totals[index]:,}", f"{holders[index]:,}"]
+        for index in np.argsort(classes, kind="stable")[:LISTED]
+    ]
+    heading = "Each class in numbers, worst first" if len(classes) <= LISTED else f"The {LISTED} worst classes"
+    return Section(title, plates, [Listing(heading, ["Class", "Accuracy", "Training rows", "Clients with it"], rows)])
+
+
+def _cost(run: Result) -> list[Plate]:
+    if not run.metrics:
+        return []
+    rounds = run.config["rounds"]
+    axes = curves({"Training": _series(run, "seconds"), "Evaluation": _series(run, "eval_seconds")}, rounds, "Seconds")
+    axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
+    plates = [Plate("seconds", axes, "Time of each round", "By the clock. A first round may also compile kernels.")]
+    sent = {"To clients": _series(run, "bytes_down"), "From clients": _series(run, "bytes_up")}
+    if most := max(sum(values.values()) for values in sent.values()):
+        size, unit = byte_unit(most)
+        sums = {
+            name: dict(zip(values, accumulate(count / size for count in values.values()), strict=True))
+            for name, values in sent.items()
+        }
+        axes = curves(sums, rounds, f"Sent so far ({unit})")
+        axes.set_ylim(0)
+        caption = "What a network would carry, over all clients. The lines coincide when only the model travels."
+        plates.append(Plate("bytes", axes, "Traffic", caption))
+    return plates
