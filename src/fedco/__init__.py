@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from fedco.errors import Diverged, FedcoError, RunError, UserError
 
 if TYPE_CHECKING:
-    from fedco.api import Result, resume, run
+    from fedco.api import Comparison, Result, compare, resume, run
 
-__all__ = ["Diverged", "FedcoError", "Result", "RunError", "UserError", "resume", "run"]
+__all__ = ["Comparison", "Diverged", "FedcoError", "Result", "RunError", "UserError", "compare", "resume", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,19 +1,22 @@
 """The verbs of the command line, for Python."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fedco.config import read_toml
+from fedco.config import read_toml, validate
 from fedco.display import Display
 from fedco.engine.job import configure
 from fedco.errors import UserError, describe
 from fedco.events import Listener
 from fedco.records import Result
 from fedco.runner import RESUMABLE, execute
+from fedco.study import running
+from fedco.study.grid import Methods, Options, Request
+from fedco.study.results import Comparison
 
 Location = str | PathLike[str]
 
@@ -44,6 +47,8 @@ def resume(folder: Location, *, progress: bool | Listener = True, report: bool =
     `settings` may raise `rounds`, and change `workers`, `eval_every` and `device`. Data, a model or a method that
     was a Python object must be passed again.
     """
+    if Comparison.holds(Path(folder).expanduser()):
+        return compare(out=folder, progress=progress, report=report, **settings)  # type: ignore[return-value]
     if fixed := [key for key, value in settings.items() if key not in RESUMABLE and value is not None]:
         raise UserError(f"A run cannot change its {fixed[0]}. It can change: {', '.join(RESUMABLE[:4])}.")
     result = Result.read(Path(folder).expanduser())
@@ -53,6 +58,34 @@ def resume(folder: Location, *, progress: bool | Listener = True, report: bool =
         else:
             result = execute(*configure(result.config, settings), result.folder, listener, fresh=False)
         return _reported(result, report, listener)
+
+
+def compare(
+    config: Location | None = None,
+    *,
+    methods: Methods | None = None,
+    seeds: int | None = None,
+    out: Location | None = None,
+    sweep: Mapping[str, Any] | None = None,
+    baseline: str | None = None,
+    target: float | None = None,
+    tune: int | None = None,
+    progress: bool | Listener = True,
+    report: bool = True,
+    **settings: Any,
+) -> Comparison:
+    """Run `methods` × `seeds` (default 3) × the values in `sweep`, and return what the comparison's folder holds.
+
+    `settings` are those of `run`. `methods` is a list of what `run` takes as a method, or a dict that names each.
+    What `out` already holds is kept, and extended. Without `methods`, its own methods and settings hold.
+    """
+    options = validate(Options, {"seeds": seeds, "target": target, "tune": tune})
+    request = Request(methods, [read_toml(Path(config)) if config else {}, settings], sweep or {}, baseline, options)
+    with listening(progress) as listener:
+        comparison = running.compare(request, None if out is None else Path(out).expanduser(), listener)
+        if report:
+            _draw(comparison.folder, listener, pdf=True)
+        return comparison
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedco.cli import methods, report, train
+from fedco.cli import methods, report, study, train
 from fedco.errors import FedcoError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -50,7 +50,7 @@ def _leave(message: str, status: int) -> None:
     raise typer.Exit(status)
 
 
-for _command in (train.run, train.resume, report.report, methods.methods):
+for _command in (train.run, study.resume, study.compare, report.report, methods.methods):
     app.command()(_without_traceback(_command))
 
 

@@ -1,0 +1,112 @@
+"""Fills a grid with cells: each is checked, equal ones share a folder, and earlier ones must not have changed."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from fedco.config import FROM_PYTHON
+from fedco.engine import job as jobs
+from fedco.engine.worker import Worker
+from fedco.errors import UserError
+from fedco.events import Listener
+from fedco.methods import registry
+from fedco.study import tuning
+from fedco.study.grid import Grid, flatten
+from fedco.study.results import Entry, Plan, Point, spell, spell_value
+
+_NO_EFFECT = ("method", "seed", "workers", "device")
+"""Settings that are left out when cells are matched. The method is matched by its parts."""
+_CHANGED = {
+    "data": "The data is not the data on which this comparison began",
+    "tensors": "The model does not have the tensors with which this comparison began",
+}
+
+
+def design(grid: Grid, before: Plan | None, listener: Listener) -> None:
+    """Give the grid's plan its cells and trials. Whatever a run would refuse at its start is refused here."""
+    plan = grid.plan
+    if before and before.tune != plan.tune:
+        raise _refusal(f"This comparison began with --tune {before.tune}, and now has --tune {plan.tune}")
+    cells = list(_cells(grid, listener))
+    folders: dict[str, Entry] = {}
+    for old in before.cells if before else []:
+        folders[_digest(_successor(old, cells))] = old
+    for cell in cells:
+        same = folders.setdefault(_digest(cell), cell)
+        cell.folder, cell.tuned = same.folder or _folder(cell), same.tuned
+    plan.cells = cells
+    plan.trials = tuning.trials(grid)
+
+
+def _cells(grid: Grid, listener: Listener) -> Iterator[Entry]:
+    """Seed by seed, so that a table is of use before it is full."""
+    plan, note = grid.plan, cache(listener.note)
+    parts: dict[tuple[str, str], tuple[dict[str, Any], list[str]]] = {}
+    for seed in plan.seeds:
+        for point in grid.points():
+            job = jobs.plan(*grid.configure(plan.baseline, seed, point), listener)
+            listener = Listener()  # the data's notes and progress are wanted once
+            shared = {key: value for key, value in flatten(job.config).items() if key not in _NO_EFFECT}
+            shared["data"] = job.data.fingerprint
+            for method in plan.methods:
+                if (key := (method, repr(point))) not in parts:
+                    parts[key] = _try_out(grid, method, point, job, note)
+                own, tunable = parts[key]
+                yield Entry(method=method, seed=seed, point=point, folder="", tunable=tunable, resolved=shared | own)
+    for point in grid.points() if plan.tune else []:
+        jobs.plan(*grid.configure(plan.baseline, tuning.SEED, point | tuning.conditions(plan, point)), listener)
+
+
+def _try_out(
+    grid: Grid, method: str, point: Point, job: jobs.Job, note: Callable[[str], None]
+) -> tuple[dict[str, Any], list[str]]:
+    """What the method adds to a cell's resolved settings, and what can be tuned."""
+    config, _ = grid.configure(method, job.config.seed, point)
+    # Without the fast path, whose kernels would be compiled for nothing.
+    plain = job.config.engine.model_copy(update={"fast": False})
+    config = job.config.model_copy(update={"method": config.method, "parts": config.parts, "engine": plain})
+    worker = Worker(replace(job, config=config, method=grid.methods[method]), note)
+    parts = worker.method.parts
+    # The plain server step is what a method has anyway.
+    found: dict[str, Any] = {"parts": [part.name for part in parts if part.name != "fedavg"]}
+    found["tensors"] = worker.layout.digest()
+    if any(part.name not in registry.PARTS for part in parts):
+        # The user's classes can share a name and differ.
+        found["parts"].append(method if config.method == FROM_PYTHON else config.method)
+    for part in parts:
+        found |= {f"{part.name}.{key}": value for key, value in part.model_dump(mode="json").items()}
+    return found, tuning.tunable(grid, method, parts) if grid.plan.tune else []
+
+
+def _successor(old: Entry, cells: list[Entry]) -> Entry:
+    """The cell that is the same computation as `old`."""
+
+    def changes(cell: Entry) -> list[str]:
+        # A setting that only one side knows came or went with a version of fedco.
+        return [key for key, value in old.resolved.items() if cell.resolved.get(key, value) != value]
+
+    alike = (cell for cell in cells if (cell.method, cell.seed) == (old.method, old.seed))
+    nearest = min(alike, key=lambda cell: (len(changes(cell)), any(cell.point[k] != v for k, v in old.point.items())))
+    for key in changes(nearest):
+        was, now = (spell_value(entry.resolved[key]) for entry in (old, nearest))
+        raise _refusal(_CHANGED.get(key, f"This comparison began with {key} = {was}, and now has {now}"))
+    if differing := sorted({*old.tunable} ^ {*nearest.tunable}):
+        raise _refusal(f"{differing[0]} is fixed in one command and tuned in the other")
+    return nearest
+
+
+def _refusal(cause: str) -> UserError:
+    return UserError(f"{cause}.\nCells of both kinds would not compare. Put it back as it was, or use another --out.")
+
+
+def _digest(cell: Entry) -> str:
+    return hashlib.sha256(json.dumps([cell.seed, cell.resolved, cell.tunable], sort_keys=True).encode()).hexdigest()
+
+
+def _folder(cell: Entry) -> str:
+    name = re.sub(r"[^\w.+=-]+", "_", f"{cell.method} {spell(cell.point)}".strip(), flags=re.ASCII)
+    return f"cells/{name[:100]}_seed{cell.seed}_{_digest(cell)[:8]}"
