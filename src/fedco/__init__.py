@@ -6,13 +6,27 @@ from typing import TYPE_CHECKING, Any
 from fedco.errors import Diverged, FedcoError, RunError, UserError
 
 if TYPE_CHECKING:
-    from fedco.api import Comparison, Result, compare, resume, run
+    from fedco import report as report
+    from fedco.api import Comparison, Result, compare, partition, resume, run
 
-__all__ = ["Comparison", "Diverged", "FedcoError", "Result", "RunError", "UserError", "compare", "resume", "run"]
+__all__ = [
+    "Comparison",
+    "Diverged",
+    "FedcoError",
+    "Result",
+    "RunError",
+    "UserError",
+    "compare",
+    "partition",
+    "resume",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:
     # The API loads PyTorch, which `fedco --help` must not wait for.
     if name in __all__:
         return getattr(import_module("fedco.api"), name)
+    if name == "report":
+        return import_module("fedco.report")
     raise AttributeError(f"module 'fedco' has no attribute {name!r}")

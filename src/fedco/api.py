@@ -5,18 +5,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedco.config import read_toml, validate
 from fedco.display import Display
-from fedco.engine.job import configure
+from fedco.engine.job import configure, plan
 from fedco.errors import UserError, describe
 from fedco.events import Listener
 from fedco.records import Result
-from fedco.runner import RESUMABLE, execute
+from fedco.runner import RESUMABLE, describe_split, execute
 from fedco.study import running
 from fedco.study.grid import Methods, Options, Request
 from fedco.study.results import Comparison
+
+if TYPE_CHECKING:
+    from fedco.report import Split
 
 Location = str | PathLike[str]
 
@@ -86,6 +89,21 @@ def compare(
         if report:
             _draw(comparison.folder, listener, pdf=True)
         return comparison
+
+
+def partition(
+    config: Location | None = None, *, out: Location | None = None, progress: bool | Listener = True, **settings: Any
+) -> "Split":
+    """The split that `run` would use with the same settings. With `out`, also write its page, figures and counts."""
+    from fedco.report import Split, write_partition
+
+    with listening(progress) as listener:
+        job = plan(*configure(read_toml(Path(config)) if config else {}, settings), listener)
+    split = describe_split(job)
+    if out is not None:
+        deciding = {"data", "partition", "clients", "alpha", "validation", "seed", "split"}
+        write_partition(split, out, job.config.model_dump(include=deciding))
+    return Split.of(split)
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def _leave(message: str, status: int) -> None:
     raise typer.Exit(status)
 
 
-for _command in (train.run, study.resume, study.compare, report.report, methods.methods):
+for _command in (train.run, study.resume, study.compare, report.report, report.partition, methods.methods):
     app.command()(_without_traceback(_command))
 
 

@@ -1,9 +1,11 @@
 """`fedco report` and `fedco partition`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from fedco.cli.options import run_flags
 
 
 def report(
@@ -15,8 +17,29 @@ def report(
     _conclude(write(folder, pdf=True))
 
 
+@run_flags("data", "partition", "clients", "alpha", "validation", "seed", "set")
+def partition(
+    config: Annotated[Path | None, typer.Argument(metavar="CONFIG.toml", help="Settings, over which flags win")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also write a page, its figures as PDF and the counts as CSV")
+    ] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Show the split that a run with these settings would use, without training."""
+    from fedco import api
+    from fedco.records import REPORT
+    from fedco.report.counts import split_table
+    from fedco.study.formats import as_text
+
+    print(as_text(split_table(api.partition(config, out=out, **settings))))
+    if out is not None:
+        _conclude(out / REPORT)
+
+
 def _conclude(page: Path) -> None:
     from fedco.display import printable
     from fedco.report.page import FIGURES
 
-    print(printable(f"Open {page}. The figures as PDF are in {page.with_name(FIGURES)}"))
+    figures = page.with_name(FIGURES)
+    print(printable(f"Open {page}" + (f". The figures as PDF are in {figures}" if figures.is_dir() else "")))

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, fontManager
 from matplotlib.textpath import text_to_path
+from matplotlib.ticker import MaxNLocator
 
 from fedco.report.words import shorten
 
@@ -80,6 +81,10 @@ def panel(
     return axes
 
 
+def ticks(whole: bool = False) -> MaxNLocator:
+    return MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 2)
+
+
 def legend_above(axes: Axes) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, borderpad=0.1)
 
@@ -109,7 +114,7 @@ def as_svg(figure: Figure, name: str) -> str:
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
 
 
-def as_pdf(figure: Figure) -> bytes:
+def as_pdf(figure: Figure, creator: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="pdf", dpi=300, metadata={"CreationDate": None})
+    figure.savefig(buffer, format="pdf", dpi=300, metadata={"Creator": creator, "CreationDate": None})
     return buffer.getvalue()

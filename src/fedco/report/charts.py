@@ -5,15 +5,19 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
-from fedco.report.canvas import COLOURS, GREY, fit, legend_above, panel
+from fedco.records import Result
+from fedco.report.canvas import COLOURS, GREY, fit, legend_above, panel, ticks
 
 NAMED = 24
 """The most classes or clients that a figure names one by one."""
 MARKED = 20
 """The most points of a curve that get a marker each."""
 _DASHES = ("-", "--", ":", "-.")
+
+
+def by_round(run: Result, key: str, scale: float = 1) -> dict[int, float]:
+    return {line["round"]: scale * line[key] for line in run.metrics if key in line}
 
 
 def stroke(index: int) -> dict[str, Any]:
@@ -24,8 +28,8 @@ def stroke(index: int) -> dict[str, Any]:
 def along_rounds(axes: Axes, rounds: int) -> None:
     margin = max(0.03 * rounds, 0.15)
     axes.set_xlim(1 - margin, rounds + margin)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(ticks(whole=True))
+    axes.yaxis.set_major_locator(ticks())
     axes.grid(axis="y")
 
 
@@ -60,7 +64,7 @@ def profile(
         line(mark[1], color=GREY, linestyle="--", linewidth=0.9, label=mark[0], clip_on=False)
     (axes.set_xlim if few else axes.set_ylim)(0, most)
     values.set_label_text(label)
-    values.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    values.set_major_locator(ticks())
     values.grid(True)
     if mark or len(series) > 1:
         legend_above(axes)
@@ -89,7 +93,7 @@ def _bars(names: Sequence[str], series: Mapping[str, np.ndarray], noun: str) -> 
             label=name if len(series) > 1 else None,
         )
     for row in np.flatnonzero(np.isnan(list(series.values())).all(0)):
-        axes.text(0, row, " no test rows", va="center", color=GREY, style="italic")
+        axes.text(0, int(row), " no test rows", va="center", color=GREY, style="italic")
     axes.set_yticks(rows, labels)
     axes.set(ylim=(len(names) - 0.4, -0.6), ylabel=noun)
     axes.tick_params(axis="y", length=0)

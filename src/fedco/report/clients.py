@@ -7,9 +7,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
-from matplotlib.ticker import MaxNLocator
 
-from fedco.report.canvas import INK, POINTS, fit, panel
+from fedco.report.canvas import INK, POINTS, fit, panel, ticks
 from fedco.report.charts import NAMED, how_to_read, profile, spread
 from fedco.report.page import Fact, Listing, Page, Plate, Section
 from fedco.report.skew import Split
@@ -79,14 +78,7 @@ def _span(values: np.ndarray) -> str:
 def _listing(split: Split, accuracies: Mapping[str, Sequence[float | None]]) -> Listing:
     every = len(split.names) <= LISTED
     rows = [
-        [
-            split.names[client],
-            f"{split.sizes[client]:,}",
-            f"{split.held[client]:,}",
-            f"{split.entropy[client]:.3f}",
-            f"{split.divergence[client]:.3f}",
-            *(percent(values[client]) for values in accuracies.values()),
-        ]
+        [split.names[client], *split.figures(client), *(percent(values[client]) for values in accuracies.values())]
         for client in (range(len(split.names)) if every else np.argsort(-split.divergence, kind="stable")[:LISTED])
     ]
     title = "Each client in numbers" if every else f"The {LISTED} most skewed clients in numbers"
@@ -119,7 +111,7 @@ def _heatmap(split: Split) -> Plate:
     )
     box = axes.get_position()
     bar = axes.figure.colorbar(image, cax=axes.figure.add_axes((box.x1 + 0.02, box.y0, 0.025, box.height)))
-    bar.set_ticks(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    bar.set_ticks(ticks())
     bar.ax.set_title("%", size=POINTS)
     bar.outline.set_linewidth(0.4)
     digits = len(str(split.counts.max()))
@@ -142,11 +134,11 @@ def _frame(split: Split) -> Axes:
     if rows:
         axes.set_yticks(range(clients), rows)
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(ticks(whole=True))
     if columns:
         axes.set_xticks(range(classes), columns, rotation=90 if upright else 0)
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(ticks(whole=True))
     axes.set(xlabel="Class" if columns else "Class number", ylabel="Client" if rows else "Clients, sorted")
     axes.tick_params(length=0)
     axes.spines[:].set(visible=True, color="#bbbbbb")

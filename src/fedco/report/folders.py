@@ -1,4 +1,7 @@
-"""Which page a folder gets, and which folders get none."""
+"""Which page a folder gets, and which folders get none.
+
+Modules that load SciPy are imported where they are used, since a run's page must not wait for it.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,6 +17,7 @@ from fedco.report.clients import partition_page
 from fedco.report.page import FIGURES, Page
 from fedco.report.run import run_page
 from fedco.report.skew import Split
+from fedco.study.results import Comparison
 
 PARTITION = "partition.json"
 COUNTS = "counts.csv"
@@ -33,6 +37,8 @@ def write_partition(
     split: Mapping[str, Any], folder: str | PathLike[str], settings: Mapping[str, Any] | None = None
 ) -> Path:
     """Write a split's page, PDFs and counts. `split` is as a run's `clients.json`, and `settings` are what made it."""
+    from fedco.report.counts import counts_csv
+
     folder = Path(folder).expanduser()
     refuse_if_used(folder)
     checked = Split.of(split)
@@ -40,6 +46,7 @@ def write_partition(
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(folder / PARTITION, json.dumps(record | {"settings": dict(settings or {})}).encode())
+        write_whole(folder / COUNTS, counts_csv(checked).encode(errors="backslashreplace"))
     return write(folder, pdf=True)
 
 
@@ -47,8 +54,8 @@ def refuse_if_used(folder: Path) -> None:
     """A split may replace an earlier split, and nothing else."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a folder.")
-    if _is_run(folder):
-        raise UserError(f"{folder} holds a run, whose report shows its split. Choose another --out.")
+    if _is_run(folder) or Comparison.holds(folder):
+        raise UserError(f"{folder} holds a run or a comparison, whose report shows its split. Choose another --out.")
     if _partition(folder) is None:
         for name in (REPORT, PARTITION, COUNTS, FIGURES):
             if (folder / name).exists():
@@ -60,6 +67,10 @@ def _page(folder: Path) -> Page:
         return run_page(Result.read(folder))
     if record := _partition(folder):
         return partition_page(Split.of(record), record["settings"])
+    if Comparison.holds(folder):
+        from fedco.report.comparison import comparison_page
+
+        return comparison_page(Comparison.read(folder))
     problem = "is no folder of a run, a comparison or a partition" if folder.exists() else "does not exist"
     raise UserError(f"{folder} {problem}. Give the --out folder of `fedco run`, `compare` or `partition`.")
 

@@ -1,5 +1,6 @@
 """What a report consists of, and writing it to a folder."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -39,9 +40,11 @@ class Plate(NamedTuple):
 
 class Listing(NamedTuple):
     title: str
-    header: Sequence[str]
+    headings: Sequence[str]
     rows: Sequence[Sequence[str]]
-    note: str = ""
+    notes: Sequence[str] = ()
+    numeric: Sequence[bool] = ()
+    """Which columns are figures. Left empty, all but the first."""
     folded: bool = True
 
 
@@ -76,7 +79,19 @@ class Page:
         html = template.render(page=self, sections=sections, drawings=drawings, settings=merge(self.settings))
         write_whole(folder / REPORT, html.encode())
         if pdf and plates:
-            (folder / FIGURES).mkdir(exist_ok=True)
-            for plate in plates:
-                write_whole(folder / FIGURES / f"{plate.name}.pdf", as_pdf(plate.figure))
+            _write_figures(plates, folder / FIGURES)
         return folder / REPORT
+
+
+def _write_figures(plates: Sequence[Plate], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for plate in plates:
+        write_whole(folder / f"{plate.name}.pdf", as_pdf(plate.figure, _creator(plate.name)))
+    # A figure that the page no longer has would pass for a current one. A copy under another name is the user's.
+    for path in set(folder.glob("*.pdf")) - {folder / f"{plate.name}.pdf" for plate in plates}:
+        if path.is_file() and os.fsencode(f"/Creator ({_creator(path.stem)})") in path.read_bytes():
+            path.unlink()
+
+
+def _creator(name: str) -> str:
+    return f"fedco figure {name}"

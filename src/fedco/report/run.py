@@ -7,12 +7,12 @@ from rich.filesize import decimal
 
 from fedco.records import Result
 from fedco.report.canvas import INK
-from fedco.report.charts import curves, how_to_read, profile
+from fedco.report.charts import by_round, curves, how_to_read, profile
 from fedco.report.clients import CLIENT, LISTED, data_name, split_section, split_words
 from fedco.report.page import Fact, Listing, Page, Plate, Section
 from fedco.report.skew import Split
 from fedco.report.weights import weight_plates
-from fedco.report.words import byte_unit, duration, percent, shorten
+from fedco.report.words import byte_unit, counted, duration, percent, shorten
 
 _BY_CLIENT = {"client_accuracy": "Global model", "own_accuracy": "Own model"}
 
@@ -33,7 +33,7 @@ def run_page(run: Result) -> Page:
     versions = {"version": run.summary.get("versions", {})}
     return Page(
         f"{shorten(config['method'], 80)} on {data_name(config)}",
-        f"{shorten(config['model'], 80)}, {len(split.names):,} clients, {split_words(config)}",
+        f"{shorten(config['model'], 80)}, {counted(len(split.names), 'client')}, {split_words(config)}",
         _facts(run, split),
         sections,
         config | versions,
@@ -41,15 +41,11 @@ def run_page(run: Result) -> Page:
     )
 
 
-def _series(run: Result, key: str, scale: float = 1) -> dict[int, float]:
-    return {line["round"]: scale * line[key] for line in run.metrics if key in line}
-
-
 def _facts(run: Result, split: Split) -> list[Fact]:
     facts = []
     for name in ("test", "validation"):
         key = f"{name}_accuracy"
-        found = {run.summary["rounds"]: run.summary[key]} if key in run.summary else _series(run, key)
+        found = {run.summary["rounds"]: run.summary[key]} if key in run.summary else by_round(run, key)
         if found:
             last = max(found)
             when = f"after round {last:,} of {run.config['rounds']:,}"
@@ -60,7 +56,7 @@ def _facts(run: Result, split: Split) -> list[Fact]:
             worst = int(np.nanargmin(values))
             facts.append(Fact(f"Worst {noun}", percent(values[worst]), f"{noun} {shorten(names[worst], 40)}"))
     if run.metrics:
-        seconds, down, up = (sum(_series(run, key).values()) for key in ("seconds", "bytes_down", "bytes_up"))
+        seconds, down, up = (sum(by_round(run, key).values()) for key in ("seconds", "bytes_down", "bytes_up"))
         facts.append(Fact("Training time", duration(seconds), f"{duration(seconds / len(run.metrics))} a round"))
         facts.append(Fact("Traffic", decimal(int(down + up)), f"{decimal(int(up))} of it from clients"))
     return facts
@@ -68,15 +64,15 @@ def _facts(run: Result, split: Split) -> list[Fact]:
 
 def _training(run: Result) -> list[Plate]:
     plates, rounds = [], run.config["rounds"]
-    accuracy = {name: _series(run, f"{name.lower()}_accuracy", 100) for name in ("Test", "Validation")}
+    accuracy = {name: by_round(run, f"{name.lower()}_accuracy", 100) for name in ("Test", "Validation")}
     if accuracy["Test"]:
         axes = curves(accuracy, rounds, "Accuracy (%)" if accuracy["Validation"] else "Test accuracy (%)")
         axes.plot(*max(accuracy["Test"].items()), "o", color=INK, clip_on=False, ms=3.5)
         caption = "Of the global model. The black dot is the headline: the last round evaluated, never the best."
         plates.append(Plate("accuracy", axes, "Accuracy", caption))
     if run.metrics:
-        axes = curves({"Loss": _series(run, "train_loss")}, rounds, "Training loss")
-        caption = "The clients' mean while they train. A skewed client fits its own few classes, so low is not proof."
+        axes = curves({"Loss": by_round(run, "train_loss")}, rounds, "Training loss")
+        caption = "The clients' mean while they train. It can be low merely because a client has few classes."
         plates.append(Plate("loss", axes, "Loss", caption))
     return plates
 
@@ -120,10 +116,12 @@ def _cost(run: Result) -> list[Plate]:
     if not run.metrics:
         return []
     rounds = run.config["rounds"]
-    axes = curves({"Training": _series(run, "seconds"), "Evaluation": _series(run, "eval_seconds")}, rounds, "Seconds")
+    axes = curves(
+        {"Training": by_round(run, "seconds"), "Evaluation": by_round(run, "eval_seconds")}, rounds, "Seconds"
+    )
     axes.set_ylim(0, 1.08 * axes.dataLim.ymax)
     plates = [Plate("seconds", axes, "Time of each round", "By the clock. A first round may also compile kernels.")]
-    sent = {"To clients": _series(run, "bytes_down"), "From clients": _series(run, "bytes_up")}
+    sent = {"To clients": by_round(run, "bytes_down"), "From clients": by_round(run, "bytes_up")}
     if most := max(sum(values.values()) for values in sent.values()):
         size, unit = byte_unit(most)
         sums = {

@@ -61,6 +61,11 @@ class Split:
         """KL(client ‖ pooled) = Σ p ln(p / q), in nats. It is finite, since the pool has every client's classes."""
         return np.maximum(-self.entropy - self.shares @ _log(self.pooled), 0) + 0.0
 
+    def figures(self, client: int) -> list[str]:
+        """A client's rows, classes, entropy and divergence, for a table."""
+        skew = self.entropy[client], self.divergence[client]
+        return [f"{self.sizes[client]:,}", f"{self.held[client]:,}", *(f"{value:.3f}" for value in skew)]
+
     def __repr__(self) -> str:
         return f"Split(clients={len(self.names)}, classes={len(self.classes)}, rows={self.sizes.sum()})"
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedco.report.canvas import BLUE, COLUMN, GREY, fit, legend_above, panel
+from fedco.report.canvas import BLUE, COLUMN, GREY, fit, legend_above, panel, ticks
 from fedco.report.charts import MARKED, along_rounds, spread, stroke
 from fedco.report.page import Plate
 from fedco.report.skew import Split
@@ -85,7 +85,8 @@ def _against_entropy(last: Round, split: Split) -> Plate:
     look = {"ms": 4} if len(shown) <= 50 else {"ms": 2.5, "alpha": 0.4}
     axes.plot(split.entropy[last.clients[shown]], last.ratios[shown], "o", color=BLUE, markeredgewidth=0, **look)
     axes.axhline(1, color=GREY, linestyle="--", linewidth=0.9)
-    axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+    axes.xaxis.set_major_locator(ticks())
+    axes.yaxis.set_major_locator(ticks())
     axes.set(xlabel="Label entropy (nats)", ylabel="Weight ÷ share by size")
     axes.grid(axis="y")
     caption = f"A dot is a client in round {last.number:,}. Above the dashed line it counts for more than under FedAvg."

@@ -13,6 +13,10 @@ def shorten(name: str, most: int = 200) -> str:
     return name if len(name) <= most else f"{name[: most - 1 - tail]}…{name[len(name) - tail :]}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def percent(share: float | None) -> str:
     return "–" if share is None else f"{share:.2%}"
 
