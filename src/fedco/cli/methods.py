@@ -7,7 +7,7 @@ import typer
 
 
 def methods(
-    name: Annotated[str | None, typer.Argument(metavar="[METHOD]", help="Show this method's equations")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="METHOD", help="Show this method's equations")] = None,
 ) -> None:
     """List the methods, with their roles, settings and sources."""
     from rich.console import Console

@@ -13,34 +13,28 @@ from fedco.errors import UserError
 
 # Flags are read as text and checked by the configuration, so that a mistake has one message wherever it is made.
 FLAGS = {
-    "Data and clients": {
-        "data": ("NAME|PATH", "cifar10, cifar100, fashion-mnist, tiny-imagenet, an .npz or Parquet. Default: sample"),
-        "partition": ("NAME", "dirichlet (default), iid, classes, quantity or natural"),
-        "clients": ("N", "Number of clients. Default: 10"),
-        "alpha": ("A", "Dirichlet concentration; lower is more skewed. Default: 0.5"),
-        "per_round": ("K", "Clients in each round. Default: all"),
-        "validation": ("FRACTION", "Training rows to hold out for choosing settings. Default: 0"),
-        "augment": ("NAME", "none (default), crop-flip or autoaugment"),
-    },
-    "Training": {
-        "model": ("NAME|FILE.py:FUNCTION", "cnn, mlp, mobilenetv2, resnet18 or your own. Default: cnn for images"),
-        "method": ("NAME[+NAME...]", "See `fedco methods`. Default: fedco"),
-        "rounds": ("R", "Default: 15"),
-        "epochs": ("E", "Local epochs a round. Default: 2"),
-        "batch_size": ("B", "Default: 64"),
-        "optimizer": ("NAME", "sgd (default) or adamw"),
-        "lr": ("X", "Local learning rate. Default: 0.01, or 0.001 for adamw"),
-        "momentum": ("X", "Default: 0.9"),
-        "weight_decay": ("X", "Default: 1e-5"),
-        "eval_every": ("N", "Rounds between evaluations; 0 for the last alone. Default: 1"),
-        "seed": ("S", "Default: 0"),
-    },
-    "Machine": {
-        "device": ("NAME", "auto (default), cpu or cuda"),
-        "precision": ("NAME", "auto (default), fp32 or bf16"),
-        "workers": ("W", "Processes that train. Default: one a core"),
-        "executor": ("NAME", "local"),
-    },
+    "data": ("NAME|PATH", "cifar10, cifar100, fashion-mnist, tiny-imagenet, an .npz or Parquet. Default: sample"),
+    "partition": ("NAME", "dirichlet (default), iid, classes, quantity or natural"),
+    "clients": ("N", "Number of clients. Default: 10"),
+    "alpha": ("A", "Dirichlet concentration; lower is more skewed. Default: 0.5"),
+    "per_round": ("K", "Clients in each round. Default: all"),
+    "validation": ("FRACTION", "Training rows to hold out for choosing settings. Default: 0"),
+    "augment": ("NAME", "none (default), crop-flip or autoaugment"),
+    "model": ("NAME|FILE.py:FUNCTION", "cnn, mlp, mobilenetv2, resnet18 or your own. Default: cnn for images"),
+    "method": ("NAME[+NAME...]", "See `fedco methods`. Default: fedco"),
+    "rounds": ("R", "Default: 15"),
+    "epochs": ("E", "Local epochs a round. Default: 2"),
+    "batch_size": ("B", "Default: 64"),
+    "optimizer": ("NAME", "sgd (default) or adamw"),
+    "lr": ("X", "Local learning rate. Default: 0.01, or 0.001 for adamw"),
+    "momentum": ("X", "Default: 0.9"),
+    "weight_decay": ("X", "Default: 1e-5"),
+    "eval_every": ("N", "Rounds between evaluations; 0 for the last alone. Default: 1"),
+    "seed": ("S", "Default: 0"),
+    "device": ("NAME", "auto (default), cpu or cuda"),
+    "precision": ("NAME", "auto (default), fp32 or bf16"),
+    "workers": ("W", "Processes that train. Default: one a core"),
+    "executor": ("NAME", "local"),
 }
 Command = Callable[..., None]
 
@@ -48,11 +42,8 @@ Command = Callable[..., None]
 def run_flags(*only: str, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Give a command the flags of a run, or `only` these. It gets those that were given as the dict `settings`."""
     added: dict[str, Any] = {
-        name: Annotated[
-            str | None, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text, rich_help_panel=panel)
-        ]
-        for panel, flags in FLAGS.items()
-        for name, (metavar, text) in flags.items()
+        name: Annotated[str | None, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)]
+        for name, (metavar, text) in FLAGS.items()
         if (name in only or not only) and name not in without
     }
     if "set" in only or not only:

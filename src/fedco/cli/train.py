@@ -13,9 +13,7 @@ if TYPE_CHECKING:
 
 @run_flags()
 def run(
-    config: Annotated[
-        Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings, over which flags win")
-    ] = None,
+    config: Annotated[Path | None, typer.Argument(metavar="CONFIG.toml", help="Settings, over which flags win")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/001, runs/002, ...")
     ] = None,

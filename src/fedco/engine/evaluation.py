@@ -122,7 +122,7 @@ def _exact(worker: Worker, weights: Weights, state: dict[str, Any] | None) -> Fr
 def _hits(worker: Worker, model: Frozen, name: str, rows: np.ndarray, position: int) -> np.ndarray:
     split = getattr(worker.job.data, name)
     with global_generators(stream(worker.config.seed, Purpose.EVALUATION, position), worker.device):
-        return worker.outputs(model, split.x, rows).logits.argmax(1).cpu().numpy() == split.y[rows]  # type: ignore[no-any-return]
+        return worker.outputs(model, split.x, rows).logits.argmax(1).cpu().numpy() == split.y[rows]
 
 
 def _count(indices: np.ndarray, size: int) -> torch.Tensor:

@@ -85,8 +85,9 @@ def configure(*layers: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
             raise UserError(f"This run's {key} was a Python object. Pass it again, from Python, as {key}=...")
         if isinstance(values.get(key), str) and key not in objects:
             values[key] = locate(values[key])
-    method = objects.get("method", values.get("method"))
-    parts = registry.sections(method) if "method" in objects or isinstance(method, str) else registry.PARTS
+    # A method that is neither text nor an object is a number, which `build` refuses.
+    named = values["method"] if isinstance(values.get("method"), str) else []
+    parts = registry.sections(objects.get("method", named))
     return settings.build(values, parts), objects
 
 
@@ -94,7 +95,7 @@ def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
     device = _device(config.device)
     data = sources.load(objects.get("data", config.data), listener)
     rows, validation = hold_out(data.train.y, config.validation, stream(config.seed, Purpose.VALIDATION))
-    parts = partition(data, rows, config, stream(config.seed, Purpose.PARTITION))
+    parts = partition(data, rows, config, stream(config.seed, Purpose.PARTITION), listener)
     shards = Shards(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))
     per_round = config.per_round or len(shards)
     if per_round > len(shards):

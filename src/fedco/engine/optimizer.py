@@ -1,5 +1,7 @@
 """The local optimiser, on PyTorch's functional steps: its optimiser classes take a second to import a compiler."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -27,21 +29,24 @@ class Optimizer:
     def step(self, corrections: list[Tensor]) -> None:
         """Use up the gradients. A parameter that has none does not move."""
         config, trained = self._config, self._binding.trained
-        assert config.lr is not None
         live = {i: parameter.grad for i, parameter in enumerate(trained) if parameter.grad is not None}
         for correction in corrections:
             views = self._binding.layout.parameter_views(correction)
             for i, gradient in live.items():
                 gradient.add_(views[i])
         parameters: list[Tensor] = [trained[i] for i in live]
-        *moments, steps = ([tensors[i] for i in live] for tensors in self._state)
-        common = {"fused": True, "lr": config.lr, "weight_decay": config.weight_decay, "maximize": False}
+        state: list[Any] = [[tensors[i] for i in live] for tensors in self._state]
+        options: dict[str, Any] = {
+            "fused": True,
+            "lr": config.lr,
+            "weight_decay": config.weight_decay,
+            "maximize": False,
+        }
         if config.optimizer == "sgd":
-            velocity = moments[0] if moments else []
-            options = {"momentum": config.momentum, "dampening": 0.0, "nesterov": False}
-            sgd(parameters, [*live.values()], velocity, **common, **options)  # type: ignore[arg-type]
+            options |= {"momentum": config.momentum, "dampening": 0.0, "nesterov": False}
+            sgd(parameters, [*live.values()], state[0] if config.momentum else [], **options)
         else:
-            options = {"beta1": config.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            adamw(parameters, [*live.values()], *moments, [], steps, **common, **options)  # type: ignore[arg-type]
+            options |= {"beta1": config.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+            adamw(parameters, [*live.values()], state[0], state[1], [], state[2], **options)
         for parameter in parameters:
             parameter.grad = None

@@ -58,7 +58,7 @@ class Federation:
         """The round's clients, largest first so that no worker starts a long one late."""
         rng = stream(self.config.seed, Purpose.SAMPLING, round)
         chosen = np.sort(rng.choice(len(self.sizes), self.per_round, replace=False))
-        return chosen[np.argsort(-self.sizes[chosen], kind="stable")].tolist()  # type: ignore[no-any-return]
+        return chosen[np.argsort(-self.sizes[chosen], kind="stable")].tolist()
 
     def train_round(self, server: Server, clients: list[int]) -> dict[str, Any]:
         began = perf_counter()

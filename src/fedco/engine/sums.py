@@ -22,7 +22,7 @@ def on_grid(value: float) -> float:
 @kernel
 def _accumulate(total: np.ndarray, after: np.ndarray, before: np.ndarray, factor: float) -> int:
     """Add factor · (after − before), and return the largest term, or LIMIT if one is too large or no number."""
-    largest = 0
+    largest = np.int64(0)
     for i in range(len(total)):
         # Equal values differ by zero even when infinite, as in an attention mask.
         exact = (np.float64(after[i]) - np.float64(before[i])) * factor if after[i] != before[i] else 0.0
@@ -30,7 +30,7 @@ def _accumulate(total: np.ndarray, after: np.ndarray, before: np.ndarray, factor
         term = np.int64(exact if abs(exact) < LIMIT else LIMIT)
         total[i] += term
         largest = max(largest, abs(term))
-    return largest
+    return int(largest)
 
 
 @dataclass

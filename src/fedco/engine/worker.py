@@ -107,7 +107,7 @@ class Worker:
 
     def broadcast(self) -> Frozen:
         request: Any = self._request
-        return self.once("broadcast", lambda: _freeze(self._global_replica, request.weights))  # type: ignore[no-any-return]
+        return self.once("broadcast", lambda: _freeze(self._global_replica, request.weights))
 
     def other(self, weights: Weights) -> Frozen:
         return _freeze(self._spare_replica, weights)

@@ -1,0 +1,30 @@
+from itertools import count
+
+import pytest
+from support import make_vectors
+
+import fedco
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDCO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def vectors():
+    return make_vectors()
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`fedco.run` in a new folder: quiet, short and in this process, unless told otherwise."""
+    numbers = count()
+
+    def train(**settings):
+        usual = {"rounds": 2, "epochs": 1, "workers": 1, "progress": False, "report": False, "device": "cpu"}
+        return fedco.run(**{**usual, "out": tmp_path / f"run{next(numbers)}", "engine": {"threads": 1}, **settings})
+
+    return train
