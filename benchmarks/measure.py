@@ -1,0 +1,44 @@
+"""Runs a contender in its own process, and watches its rounds and its memory from outside."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import psutil
+from workloads import HERE
+
+
+class Measured(NamedTuple):
+    rate: float
+    """Training images a second in the median round, the first left out."""
+    round_seconds: float
+    start_up: float
+    """From launch to the end of the first round, less a median round."""
+    megabytes: float
+    """The peak over all of its processes, with shared pages counted once."""
+
+
+def measure(script: str, settings: dict[str, Any]) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        log, peak, began = Path(folder) / "rounds", 0, time.time()
+        command = [sys.executable, HERE / script, json.dumps(settings), log]
+        with subprocess.Popen(command, cwd=folder) as process:
+            while process.poll() is None:
+                with suppress(psutil.Error):
+                    root = psutil.Process(process.pid)
+                    peak = max(peak, sum(one.memory_full_info().pss for one in [root, *root.children(recursive=True)]))
+                time.sleep(1)  # reading a process's memory map costs it some milliseconds
+        if process.returncode:
+            raise SystemExit(f"{script} failed")
+        rounds = [json.loads(line) for line in log.read_text().splitlines()]
+    later = [(end - start, images) for (start, _), (end, images) in pairwise(rounds)]
+    seconds = median(duration for duration, _ in later)
+    rate = median(images / duration for duration, images in later)
+    return Measured(rate, seconds, rounds[0][0] - began - seconds, peak / 1e6)

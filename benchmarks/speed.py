@@ -1,0 +1,32 @@
+"""Training images a second over whole rounds, for fedco and for the plain loop."""
+
+import tempfile
+from pathlib import Path
+
+from measure import measure
+from workloads import WORKLOADS, parser, print_heading, print_row
+
+CONTENDERS = {
+    "plain loop": ("plain.py", {}),
+    "fedco, fp32": ("ours.py", {"precision": "fp32"}),
+    "fedco": ("ours.py", {}),
+}
+
+arguments = parser(__doc__)
+arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+arguments.add_argument(
+    "--rounds", type=int, default=4, help="for the plain loop; fedco's are shorter, and it gets twice as many"
+)
+options = arguments.parse_args()
+
+print_heading("Workload", "Contender", "Images a second", "× plain loop", "Start-up, s", "Peak memory, MB")
+for name in options.workloads:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = WORKLOADS[name].settings(WORKLOADS[name].save(options.data, Path(folder) / "data.npz"))
+        rates = []
+        for contender, (script, more) in CONTENDERS.items():
+            rounds = options.rounds * (2 if script == "ours.py" else 1)
+            found = measure(script, settings | more | {"rounds": rounds})
+            rates.append(found.rate)
+            ratio = f"{found.rate / rates[0]:.1f}"
+            print_row(name, contender, f"{found.rate:,.0f}", ratio, f"{found.start_up:.1f}", f"{found.megabytes:,.0f}")
