@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from fedco.records import Result
-from fedco.report.canvas import COLOURS, GREY, fit, legend_above, panel, ticks
+from fedco.report.canvas import COLOURS, GREY, INK, fit, legend_above, panel, ticks
 
 NAMED = 24
 """The most classes or clients that a figure names one by one."""
@@ -61,7 +61,7 @@ def profile(
     axes = _bars(names, series, of[0]) if few else _ranked(series, of[1])
     values, line = (axes.xaxis, axes.axvline) if few else (axes.yaxis, axes.axhline)
     if mark:
-        line(mark[1], color=GREY, linestyle="--", linewidth=0.9, label=mark[0], clip_on=False)
+        line(mark[1], color=INK, linestyle="--", linewidth=0.7, label=mark[0], clip_on=False)
     (axes.set_xlim if few else axes.set_ylim)(0, most)
     values.set_label_text(label)
     values.set_major_locator(ticks())

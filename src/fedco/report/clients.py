@@ -130,7 +130,7 @@ def _frame(split: Split) -> Axes:
     columns, below = fit(split.classes, 0.7) if classes <= 20 else ([], 0.0)
     upright = below > 1.9 / classes
     height = max(1.55, 0.125 * len(rows)) if rows else 2.0
-    axes = panel(height, left=max(0.42, left + 0.3), right=0.42, bottom=below + 0.3 if upright else 0.4)
+    axes = panel(height, left=max(0.42, left + 0.3), right=0.48, bottom=below + 0.3 if upright else 0.4)
     if rows:
         axes.set_yticks(range(clients), rows)
     else:

@@ -1,6 +1,5 @@
 """The page of a comparison."""
 
-from collections import Counter
 from typing import Any
 
 from fedco.config import merge
@@ -8,7 +7,7 @@ from fedco.records import CLIENTS
 from fedco.report.clients import data_name, split_section
 from fedco.report.page import Fact, Listing, Page, Section
 from fedco.report.skew import Split
-from fedco.report.standings import cost_plates, standing_plates, weakest_plates
+from fedco.report.standings import absent, cost_plates, standing_plates, weakest_plates
 from fedco.report.trends import accuracy_curves, loss_curves, sweep_curves
 from fedco.report.weights import weight_plates
 from fedco.report.words import counted, percent, shorten
@@ -19,18 +18,21 @@ from fedco.study.tables import tables
 
 _MOST_POINTS = 4
 """That get a headline, or a split drawn, each."""
+_UNFOLDED = 40
+"""The most rows with which the table of accuracy starts open."""
 
 
 def comparison_page(comparison: Comparison) -> Page:
     rows, settings = statistics.rows(comparison), _settings(comparison)
     listings = [
-        Listing(table.title, table.headings, table.rows, table.notes, table.numeric) for table in tables(comparison)
+        Listing(table.title, table.headings, table.rows, table.notes, table.numeric, index > 0 or len(rows) > _UNFOLDED)
+        for index, table in enumerate(tables(comparison))
     ]
     sections = [
         Section(
             "Results",
             [*standing_plates(comparison, rows), *sweep_curves(comparison, rows)],
-            [listing._replace(folded=index > 0) for index, listing in enumerate(listings)] + _unfinished(comparison),
+            listings + _unfinished(comparison),
         ),
         Section("Accuracy by round", accuracy_curves(comparison)),
         Section("Loss by round", loss_curves(comparison)),
@@ -39,8 +41,7 @@ def comparison_page(comparison: Comparison) -> Page:
         *_weights(comparison),
         *_splits(comparison),
     ]
-    states = Counter(cell.status for cell in comparison.cells if cell.status != "finished")
-    lacking = ", ".join(f"{count:,} {status}" for status, count in states.items())
+    lacking = absent(comparison.cells)
     seeds = counted(len({cell.seed for cell in comparison.cells}), "seed")
     on = f" on {data_name(settings)}" if "data" in settings and "data" not in comparison.swept else ""
     return Page(
@@ -49,7 +50,7 @@ def comparison_page(comparison: Comparison) -> Page:
         _facts(comparison, rows),
         sections,
         settings,
-        [f"Of {counted(len(comparison.cells), 'run')}: {lacking}. Means are of the finished ones."] if states else [],
+        [f"Of {counted(len(comparison.cells), 'run')}: {lacking}. Means are of the finished ones."] if lacking else [],
     )
 
 
@@ -89,8 +90,9 @@ def _settings(comparison: Comparison) -> dict[str, Any]:
         for key, value in merge(config).items():
             seen.setdefault(key, []).append(value)
     agreed = {key: values[0] for key, values in seen.items() if values.count(values[0]) == len(values)}
-    varied = {"method": comparison.methods, "seed": plan.seeds, **plan.sweep}
-    return agreed | {key: ", ".join(map(spell_value, values)) for key, values in varied.items()}
+    renamed = {f"method {name}": text for name, text in plan.methods.items() if name != text}
+    varied: dict[str, list[Any]] = {"seed": plan.seeds, **plan.sweep}
+    return agreed | renamed | {key: ", ".join(map(spell_value, values)) for key, values in varied.items()}
 
 
 def _weights(comparison: Comparison) -> list[Section]:

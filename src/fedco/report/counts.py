@@ -27,7 +27,10 @@ def split_table(split: Split) -> Table:
         f"{counted(count, 'client')}, {len(split.classes):,} classes, {split.sizes.sum():,} training rows",
         ["Client", "Rows", "Classes", "Entropy", "KL", "Largest classes"],
         [False, True, True, True, True, False],
-        [[shorten(split.names[client], 16), *split.figures(client), _largest(split, client)] for client in shown],
+        [
+            [shorten(split.names[client], 16), *split.figures(client), _largest(split, client)]
+            for client in shown.tolist()
+        ],
         notes,
     )
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from fedco.report.canvas import BLUE, GREY, INK, ORANGE, POINTS, fit, ticks
 from fedco.report.grids import grid
 from fedco.report.page import Plate
-from fedco.report.words import byte_unit
+from fedco.report.words import byte_unit, shorten
 from fedco.study.results import Cell, Comparison, spell
 from fedco.study.statistics import Estimate, Row
 
@@ -19,40 +19,21 @@ _ROW = 0.15
 """Inches."""
 
 
+def absent(cells: Sequence[Cell]) -> str:
+    """How many of `cells` have no result, and why."""
+    counts = Counter(cell.status for cell in cells if cell.status != "finished")
+    return ", ".join(f"{count:,} {status}" for status, count in counts.items())
+
+
 def standing_plates(comparison: Comparison, rows: Sequence[Row]) -> list[Plate]:
-    plates = []
-    if any(row.accuracy for row in rows):
-        figure, panels = _ladder(comparison, comparison.methods, "Test accuracy (%)")
-        for axes, here in zip(panels, _by_point(comparison, rows), strict=True):
-            for place, row in enumerate(here):
-                seeds = [100 * cell.summary["test_accuracy"] for cell in row.cells if cell.summary]
-                axes.plot(seeds, [place] * len(seeds), "|", color=GREY, ms=6, markeredgewidth=0.7)
-                _interval(axes, place, row.accuracy, INK if row.method == comparison.baseline else BLUE)
-            _remarks(axes, [_absent(row.cells) for row in here])
-        low, high = panels[0].get_xlim()
-        panels[0].set_xlim(max(low, 0), min(high, 100))
-        caption = "A dot is the mean of the finished seeds, a bar its 95% interval, and a grey tick one seed."
-        plates.append(Plate("last-round", figure, "Accuracy after the last round", caption))
-    if any(row.difference for row in rows):
-        rivals = [method for method in comparison.methods if method != comparison.baseline]
-        figure, panels = _ladder(comparison, rivals, "Gain over the baseline (points)")
-        for axes, here in zip(panels, _by_point(comparison, [r for r in rows if r.method in rivals]), strict=True):
-            axes.axvline(0, color=INK, linewidth=0.7)
-            for place, row in enumerate(here):
-                _interval(axes, place, row.difference, *_verdict(row.difference))
-            _remarks(axes, [_pairs(row) for row in here])
-        caption = (
-            f"Each seed's accuracy less that of {comparison.baseline} on the same seed: the mean and its 95% interval. "
-            "A filled dot's interval excludes 0. Intervals are not widened for the number of methods."
-        )
-        plates.append(Plate("differences", figure, "Paired differences", caption))
-    return plates
+    plates = [_last_round(comparison, rows)] if any(row.accuracy for row in rows) else []
+    return [*plates, _differences(comparison, rows)] if any(row.difference for row in rows) else plates
 
 
 def weakest_plates(comparison: Comparison, rows: Sequence[Row]) -> list[Plate]:
     if not any(row.accuracy for row in rows):
         return []
-    label = "Worst client's accuracy (%)"
+    label = "Worst client (%)"
     figure = _bars(comparison, rows, label, lambda row: row.worst_client and 100 * row.worst_client.accuracy)
     worst = Plate("worst-client", figure, "The worst client", "The mean over seeds of the lowest client's accuracy.")
     return [_by_class(comparison, rows), worst]
@@ -72,13 +53,53 @@ def cost_plates(comparison: Comparison, rows: Sequence[Row]) -> list[Plate]:
     return plates
 
 
+def _last_round(comparison: Comparison, rows: Sequence[Row]) -> Plate:
+    figure, panels = _ladder(comparison, "Test accuracy (%)")
+    shown = []
+    for axes, here in zip(panels, _by_point(comparison, rows), strict=True):
+        for place, row in enumerate(here):
+            seeds = [100 * cell.summary["test_accuracy"] for cell in row.cells if cell.summary]
+            axes.plot(seeds, [place] * len(seeds), "|", color=GREY, ms=6, markeredgewidth=0.7)
+            _interval(axes, place, row.accuracy, INK if row.method == comparison.baseline else BLUE)
+            _remark(axes, place, absent(row.cells))
+            shown += seeds
+    _focus(panels[0], [row.accuracy for row in rows if row.accuracy], shown, least=0)
+    caption = "A dot is the mean of the finished seeds, a bar its 95% interval, and a grey tick one seed."
+    return Plate("last-round", figure, "Accuracy after the last round", caption)
+
+
+def _differences(comparison: Comparison, rows: Sequence[Row]) -> Plate:
+    figure, panels = _ladder(comparison, "Difference (points)")
+    for axes, here in zip(panels, _by_point(comparison, rows), strict=True):
+        axes.axvline(0, color=INK, linewidth=0.7)
+        for place, row in enumerate(here):
+            if row.method == comparison.baseline:
+                _interval(axes, place, Estimate(0, None, row.finished), INK)
+            _interval(axes, place, row.difference, *_verdict(row.difference))
+            _remark(axes, place, absent(row.cells))
+    _focus(panels[0], [row.difference for row in rows if row.difference], [0], least=-100)
+    caption = (
+        f"Each seed's accuracy less that of {shorten(comparison.baseline, 60)} on the same seed: the mean and its 95% "
+        "interval. A filled dot's interval excludes 0. Intervals are not widened for the number of methods."
+    )
+    return Plate("differences", figure, "Paired differences", caption)
+
+
+def _focus(axes: Axes, estimates: Sequence[Estimate], kept: Sequence[float], least: float) -> None:
+    """Let a far wider interval than the rest, as two seeds give, run off the edge instead of squeezing them."""
+    cap = 3 * float(np.median([each.margin for each in estimates if each.margin] or [0]))
+    ends = [100 * (each.mean + side * min(each.margin or 0, cap)) for each in estimates for side in (-1, 1)]
+    low, high = max(min(*ends, *kept), least), min(max(*ends, *kept), 100)
+    margin = 0.05 * (high - low) or 1
+    axes.set_xlim(low - margin, high + margin)
+
+
 def _by_point(comparison: Comparison, rows: Sequence[Row]) -> list[list[Row]]:
     return [[row for row in rows if row.point == point] for point in comparison.points]
 
 
-def _ladder(
-    comparison: Comparison, methods: Sequence[str], label: str, same_x: bool = True
-) -> tuple[Figure, list[Axes]]:
+def _ladder(comparison: Comparison, label: str, same_x: bool = True) -> tuple[Figure, list[Axes]]:
+    methods = comparison.methods
     titles = [spell(point) for point in comparison.points]
     figure, panels = grid(titles, max(0.7, _ROW * len(methods)), label, same_x=same_x)
     panels[0].set_yticks(range(len(methods)), fit(methods, 1.25)[0])
@@ -86,15 +107,19 @@ def _ladder(
     for axes in panels:
         axes.tick_params(axis="y", length=0)
         axes.xaxis.set_major_locator(ticks())
-        axes.grid(axis="x", visible=same_x)
+        if same_x:
+            axes.grid(axis="x")
+            # Stripes lead the eye from a name to its row in the last panel.
+            striped = range(1, len(methods), 2)
+            axes.barh(striped, 1, 1, color="#f3f5f7", zorder=0, transform=axes.get_yaxis_transform())
     return figure, panels
 
 
 def _interval(axes: Axes, place: int, value: Estimate | None, colour: str, filled: bool = True) -> None:
     if value:
         middle, margin = 100 * value.mean, 100 * (value.margin or 0)
-        look = {"color": colour, "markerfacecolor": colour if filled else "white", "ms": 4, "solid_capstyle": "butt"}
-        axes.plot([middle - margin, middle, middle + margin], [place] * 3, marker="o", markevery=[1], **look)  # type: ignore[arg-type]
+        across, face = [middle - margin, middle, middle + margin], colour if filled else "white"
+        axes.plot(across, [place] * 3, "o-", markevery=[1], color=colour, mfc=face, ms=4, solid_capstyle="butt")
 
 
 def _verdict(difference: Estimate | None) -> tuple[str, bool]:
@@ -103,25 +128,14 @@ def _verdict(difference: Estimate | None) -> tuple[str, bool]:
     return GREY, False
 
 
-def _absent(cells: Sequence[Cell]) -> str:
-    counts = Counter(cell.status for cell in cells if cell.status != "finished")
-    return ", ".join(f"{count} {status}" for status, count in counts.items())
-
-
-def _pairs(row: Row) -> str:
-    count = row.difference.count if row.difference else 0
-    return _absent(row.cells) or ("" if count == len(row.cells) else f"{count} of {len(row.cells)} pairs")
-
-
-def _remarks(axes: Axes, remarks: Sequence[str]) -> None:
-    for place, remark in enumerate(remarks):
-        if remark:
-            look = {"va": "center", "size": POINTS - 1, "style": "italic", "color": "#595959"}
-            axes.annotate(remark, (1, place), (3, 0), axes.get_yaxis_transform(), "offset points", **look)  # type: ignore[arg-type]
+def _remark(axes: Axes, place: int, text: str) -> None:
+    if text:
+        beside = axes.get_yaxis_transform()
+        axes.annotate(text, (1, place), (3, 0), beside, "offset points", va="center", size=POINTS - 1, style="italic")
 
 
 def _bars(comparison: Comparison, rows: Sequence[Row], label: str, value: Callable[[Row], float | None]) -> Figure:
-    figure, panels = _ladder(comparison, comparison.methods, label)
+    figure, panels = _ladder(comparison, label)
     for axes, here in zip(panels, _by_point(comparison, rows), strict=True):
         known = [(place, found) for place, row in enumerate(here) if (found := value(row)) is not None]
         colours = [INK if here[place].method == comparison.baseline else BLUE for place, _ in known]
@@ -134,7 +148,7 @@ def _bars(comparison: Comparison, rows: Sequence[Row], label: str, value: Callab
 
 
 def _by_class(comparison: Comparison, rows: Sequence[Row]) -> Plate:
-    figure, panels = _ladder(comparison, comparison.methods, "Class number", same_x=False)
+    figure, panels = _ladder(comparison, "Class number", same_x=False)
     # A sweep over data sets gives each panel classes of its own.
     for axes, here in zip(panels, _by_point(comparison, rows), strict=True):
         classes = next((cell.summary["classes"] for row in here for cell in row.cells if cell.summary), None)

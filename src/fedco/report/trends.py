@@ -119,8 +119,8 @@ def _band(axes: Axes, seeds: list[dict[int, float]], look: dict[str, Any]) -> No
 def _thread(axes: Axes, cell: Cell, key: str, scale: float, look: dict[str, Any]) -> None:
     if cell.result and (values := by_round(cell.result, key, scale)):
         points = np.array(list(values.items()))[spread(len(values), _MOST_POINTS)]
-        marker = "." if cell.status == "pending" else "x"
-        axes.plot(*points.T, lw=0.5, ms=4.5, markevery=[-1], **look | {"marker": marker})
+        look = look | {"marker": "." if cell.status == "pending" else "x"}
+        axes.plot(*points.T, lw=0.5, ms=4.5, markevery=[-1], **look)
 
 
 def _against(key: str, values: list[Any], rows: Sequence[Row], looks: Looks) -> Figure:
