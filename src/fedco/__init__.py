@@ -7,7 +7,7 @@ from fedco.errors import Diverged, FedcoError, RunError, UserError
 
 if TYPE_CHECKING:
     from fedco import report as report
-    from fedco.api import Comparison, Result, compare, partition, resume, run
+    from fedco.api import Comparison, Result, compare, partition, reproduce, resume, run
 
 __all__ = [
     "Comparison",
@@ -18,6 +18,7 @@ __all__ = [
     "UserError",
     "compare",
     "partition",
+    "reproduce",
     "resume",
     "run",
 ]

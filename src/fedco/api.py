@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from fedco.config import read_toml, validate
 from fedco.display import Display
+from fedco.engine.folder import next_free
 from fedco.engine.job import configure, plan
 from fedco.errors import UserError, describe
 from fedco.events import Listener
-from fedco.records import Result
+from fedco.records import REPORT, Result
 from fedco.runner import RESUMABLE, describe_split, execute
-from fedco.study import running
-from fedco.study.grid import Methods, Options, Request
+from fedco.study import forecast, running
+from fedco.study.grid import Grid, Methods, Options, Request
+from fedco.study.reproduction import Reproduction
 from fedco.study.results import Comparison
 
 if TYPE_CHECKING:
@@ -86,6 +88,46 @@ def compare(
     request = Request(methods, [read_toml(Path(config)) if config else {}, settings], sweep or {}, baseline, options)
     with listening(progress) as listener:
         comparison = running.compare(request, None if out is None else Path(out).expanduser(), listener)
+        if report:
+            _draw(comparison.folder, listener, pdf=True)
+        return comparison
+
+
+def reproduce(
+    name: str,
+    /,
+    *,
+    scale: str = "small",
+    out: Location | None = None,
+    methods: Methods | None = None,
+    seeds: int = 1,
+    dry_run: bool = False,
+    progress: bool | Listener = True,
+    report: bool = True,
+    **settings: Any,
+) -> Comparison | Path | None:
+    """Run an experiment of the FedCO paper, at "small" or "full" scale. `settings` win over its protocol.
+
+    "heatmaps" returns the path of its page. A dry run says how long the experiment would take, and returns nothing.
+    """
+    folder, options = None if out is None else Path(out).expanduser(), validate(Options, {"seeds": seeds})
+    with listening(progress) as listener:
+        chosen = Reproduction.of(name, scale, settings.get("data"), listener)
+        if not chosen.experiment.methods:
+            listener.note("Expected time: seconds, since nothing is trained")
+            folder = None if dry_run else folder or next_free()
+            partition(out=folder, progress=listener, **chosen.settings | settings)
+            return folder and folder / REPORT
+
+        def checked(grid: Grid) -> None:
+            chosen.attach_figures(grid.plan, listener)
+            forecast.announce(grid, folder, listener)
+
+        request = Request(methods or chosen.experiment.methods, [chosen.settings, settings], options=options)
+        if dry_run:
+            checked(running.prepare(request, folder, listener))
+            return None
+        comparison = running.compare(request, folder, listener, checked)
         if report:
             _draw(comparison.folder, listener, pdf=True)
         return comparison

@@ -50,7 +50,15 @@ def _leave(message: str, status: int) -> None:
     raise typer.Exit(status)
 
 
-for _command in (train.run, study.resume, study.compare, report.report, report.partition, methods.methods):
+for _command in (
+    train.run,
+    study.resume,
+    study.compare,
+    study.reproduce,
+    report.report,
+    report.partition,
+    methods.methods,
+):
     app.command()(_without_traceback(_command))
 
 

@@ -33,8 +33,10 @@ def design(grid: Grid, before: Plan | None, listener: Listener) -> None:
         raise _refusal(f"This comparison began with --tune {before.tune}, and now has --tune {plan.tune}")
     cells = list(_cells(grid, listener))
     folders: dict[str, Entry] = {}
+    fresh = {*plan.settings, *plan.sweep} - {*before.settings, *before.sweep} if before else set()
     for old in before.cells if before else []:
-        folders[_digest(_successor(old, cells))] = old
+        successor = _successor(old, cells, fresh)
+        successor.published, folders[_digest(successor)] = old.published, old
     for cell in cells:
         same = folders.setdefault(_digest(cell), cell)
         cell.folder, cell.tuned = same.folder or _folder(cell), same.tuned
@@ -82,17 +84,20 @@ def _try_out(
     return found, tuning.tunable(grid, method, parts) if grid.plan.tune else []
 
 
-def _successor(old: Entry, cells: list[Entry]) -> Entry:
-    """The cell that is the same computation as `old`."""
+def _successor(old: Entry, cells: list[Entry], fresh: set[str]) -> Entry:
+    """The cell that is the same computation as `old`. The settings in `fresh` are given for the first time."""
 
     def changes(cell: Entry) -> list[str]:
-        # A setting that only one side knows came or went with a version of fedco.
-        return [key for key, value in old.resolved.items() if cell.resolved.get(key, value) != value]
+        # A setting that `old` does not know came with a later version of fedco, and counts once the user sets it.
+        known = [key for key in cell.resolved if key in old.resolved or key in fresh]
+        return [key for key in known if cell.resolved[key] != old.resolved.get(key)]
 
     alike = (cell for cell in cells if (cell.method, cell.seed) == (old.method, old.seed))
     nearest = min(alike, key=lambda cell: (len(changes(cell)), any(cell.point[k] != v for k, v in old.point.items())))
     for key in changes(nearest):
-        was, now = (spell_value(entry.resolved[key]) for entry in (old, nearest))
+        was, now = (
+            "unset" if (value := entry.resolved.get(key)) is None else spell_value(value) for entry in (old, nearest)
+        )
         raise _refusal(_CHANGED.get(key, f"This comparison began with {key} = {was}, and now has {now}"))
     if differing := sorted({*old.tunable} ^ {*nearest.tunable}):
         raise _refusal(f"{differing[0]} is fixed in one command and tuned in the other")

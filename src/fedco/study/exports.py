@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedco.engine.store import write_whole
+from fedco.records import write_whole
 from fedco.study import statistics
 from fedco.study.formats import as_csv, as_latex, as_markdown
 from fedco.study.results import Cell, Comparison, spell

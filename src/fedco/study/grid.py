@@ -20,6 +20,7 @@ from fedco.methods import registry
 from fedco.methods.registry import MethodSource
 from fedco.study.results import Plan, Point, spell
 
+SEEDS = 3
 MAX_CELLS = 100_000
 _NOT_SWEPT = {"seed": "Use --seeds N.", "method": "Use --methods.", "workers": "It changes no result."}
 
@@ -77,7 +78,9 @@ def lay_out(request: Request, before: Plan | None) -> Grid:
     machine = validate(Config, {key: settings.pop(key) for key in ("seed", "workers") if key in settings})
     methods = _methods(request.methods, before)
     options = request.options
-    count = options.seeds or (0 if before else 3)
+    # A folder keeps its seeds, unless more are asked for or the count is to begin at a new one.
+    keep = before and ("seed" not in machine.model_fields_set or machine.seed in before.seeds)
+    count = options.seeds or (0 if keep else SEEDS)
     plan = Plan(
         methods={name: source if isinstance(source, str) else FROM_PYTHON for name, source in methods.items()},
         seeds=list(dict.fromkeys([*(before.seeds if before else []), *range(machine.seed, machine.seed + count)])),

@@ -1,6 +1,6 @@
 """The files of a comparison folder, and reading them without PyTorch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +30,7 @@ class Entry(BaseModel):
     tunable: list[str] = []
     resolved: dict[str, Any] = {}
     """All that decides the result before tuning, defaults included, by which a changed setting is found."""
+    published: dict[str, float] = {}
 
 
 class Plan(BaseModel):
@@ -74,6 +75,8 @@ class Cell:
     error: str | None
     result: Result | None
     """None until the cell has begun. Its summary is empty unless the cell is finished."""
+    published: dict[str, float] = field(default_factory=dict)
+    """The paper's `accuracy` in percent or `seconds` a round, where `reproduce` found its settings to be these."""
 
     @classmethod
     def read(cls, root: Path, entry: Entry) -> "Cell":
@@ -85,7 +88,7 @@ class Cell:
         elif (folder / FAILURE).is_file():
             ending = read_json(folder / FAILURE)
         status, error = ending.get("status", "failed"), ending.get("error")
-        return cls(entry.method, entry.seed, entry.point, entry.tuned, folder, status, error, result)
+        return cls(entry.method, entry.seed, entry.point, entry.tuned, folder, status, error, result, entry.published)
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Lock
@@ -12,22 +12,27 @@ import torch
 from fedco.config import FROM_PYTHON
 from fedco.engine import machine
 from fedco.engine.folder import RunFolder, next_free
-from fedco.engine.store import write_whole
 from fedco.errors import RunError, UserError
 from fedco.events import Listener
-from fedco.records import CHECKPOINT, REPORT
+from fedco.records import CHECKPOINT, REPORT, write_whole
 from fedco.study import exports, pool, tuning
 from fedco.study.design import design
 from fedco.study.grid import Grid, Request, lay_out
 from fedco.study.results import FAILURE, PLAN, Cell, Comparison, Entry, Plan, spell
 
 
-def compare(request: Request, out: Path | None, listener: Listener) -> Comparison:
-    """Run what `out` lacks of the request. Without it, take the next numbered folder."""
+def compare(
+    request: Request, out: Path | None, listener: Listener, checked: Callable[[Grid], None] = lambda _: None
+) -> Comparison:
+    """Run what `out` lacks of the request. Without it, take the next numbered folder.
+
+    `checked` is called before anything is written.
+    """
     with ExitStack() as stack:
         if begun := out and Comparison.holds(out):
             stack.enter_context(RunFolder(out).locked())
         grid = prepare(request, out, listener)
+        checked(grid)
         folder = out or next_free()
         if not begun:
             # Only now is the comparison known to be sound, so that a mistake leaves no folder behind.
@@ -35,7 +40,10 @@ def compare(request: Request, out: Path | None, listener: Listener) -> Compariso
             _refuse_if_used(folder)
         with _explained(folder):
             _Progress(grid, folder, listener).complete()
-    return Comparison.read(folder)
+    comparison = Comparison.read(folder)
+    if failed := sum(cell.status == "failed" for cell in comparison.cells):
+        listener.note(f"{failed} of {len(comparison.cells)} cells failed. {_how_to_go_on(folder)}")
+    return comparison
 
 
 def prepare(request: Request, folder: Path | None, listener: Listener) -> Grid:
@@ -45,11 +53,12 @@ def prepare(request: Request, folder: Path | None, listener: Listener) -> Grid:
         _refuse_if_used(folder)
     grid = lay_out(request, before)
     listener.begin("Checking the cells", 0)
-    design(grid, before, listener)
+    with machine.tuned(1):  # on a busy machine, threads wait far longer for each other than such small work takes
+        design(grid, before, listener)
     return grid
 
 
-def how_to_go_on(folder: Path) -> str:
+def _how_to_go_on(folder: Path) -> str:
     plan = Plan.read(folder)
     if FROM_PYTHON in (*plan.methods.values(), *plan.settings.values()):
         return "Continue by calling fedco.compare again with the same arguments."
@@ -154,7 +163,7 @@ def _explained(folder: Path) -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         # A cell's own note would send the user to that cell alone.
-        interrupt.__notes__ = [how_to_go_on(folder)] if Comparison.holds(folder) else []
+        interrupt.__notes__ = [_how_to_go_on(folder)] if Comparison.holds(folder) else []
         raise
     except OSError as error:
         raise RunError(f"The comparison stopped: {error}.\nThe same command goes on from here.") from None

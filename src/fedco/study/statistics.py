@@ -20,7 +20,7 @@ class Estimate(NamedTuple):
 
     mean: float
     margin: float | None
-    count: int
+    count: int  # type: ignore[assignment]
 
 
 class Cost(NamedTuple):

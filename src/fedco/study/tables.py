@@ -54,6 +54,7 @@ def _accuracy(comparison: Comparison, rows: list[Row]) -> Table:
     columns: list[Column] = [
         ("Seeds", True, lambda row: _share(row.finished, len(row.cells))),
         ("Test %", True, lambda row: percent(row.accuracy)),
+        ("Published %", True, lambda row: _published(row, "accuracy", ".2f")),
         (f"vs {comparison.baseline}", True, _difference),
         ("Validation %", True, lambda row: percent(row.validation)),
         ("Own model %", True, lambda row: percent(row.own_accuracy)),
@@ -77,6 +78,7 @@ def _weakest(comparison: Comparison, rows: list[Row]) -> Table:
 def _cost(comparison: Comparison, rows: list[Row]) -> Table:
     columns: list[Column] = [
         ("s/round", True, lambda row: f"{row.per_round.seconds:.2f}" if row.per_round else ""),
+        ("Published s (RTX 4090)", True, lambda row: _published(row, "seconds", ".1f")),
         ("Bytes/round", True, lambda row: decimal(round(row.per_round.bytes)) if row.per_round else ""),
         ("Target %", True, lambda row: "" if row.target is None else f"{100 * row.target:.2f}"),
         ("Reached", True, lambda row: "" if row.target is None else f"{row.reached} of {len(row.cells)}"),
@@ -109,6 +111,10 @@ def _share(done: int, planned: int) -> str:
 def _difference(row: Row) -> str:
     fewer = row.difference and row.difference.count < len(row.cells) and f" (n={row.difference.count})"
     return percent(row.difference, "+") + (fewer or "")
+
+
+def _published(row: Row, measure: str, style: str) -> str:
+    return next((format(cell.published[measure], style) for cell in row.cells if measure in cell.published), "")
 
 
 def _score(worst: Worst | None) -> str:
