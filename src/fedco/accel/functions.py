@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from fedco.accel.kernels import pointwise
+from fedco.accel.kernels import convolution, pointwise
 from fedco.accel.kernels.channels import IDENTITY, Activation
 from fedco.accel.plans import round_up
 
@@ -66,16 +66,16 @@ class Convolve(Function):
         choices = scratch(y.numel() // shape[1] * round_up(shape[1])) if layer.pools else None
         memory = scratch(plan.forward_bytes)
         places = addresses(memory, x, affine, packed, bias, y, choices, moments)
-        layer.kernels.forward(LIKE[x.dtype], plan.record, batch, activation, places)
+        convolution.forward(LIKE[x.dtype], plan.work, plan.record, batch, activation, places)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, affine, packed, y if measured else None, choices, moments)
-        ctx.call = layer.kernels, plan, batch, activation, shape, weight.shape
+        ctx.call = plan, batch, activation, shape, weight.shape
         return y, moments
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         x, affine, *_ = saved = ctx.saved_tensors
-        kernels, plan, batch, activation, shape, weight_shape = ctx.call
+        plan, batch, activation, shape, weight_shape = ctx.call
         needed = ctx.needs_input_grad
         dy, dmoments = gradients
         dy = images(shape, x.dtype).zero_() if dy is None else pixels(dy, x.dtype)
@@ -85,7 +85,7 @@ class Convolve(Function):
         dweight, dbias = floats(*weight_shape) if needed[4] else None, floats(shape[1]) if needed[5] else None
         memory = scratch(plan.backward_bytes)
         places = addresses(memory, *saved, dy, dmoments, dx, dnorm, dweight, dbias)
-        kernels.backward(LIKE[x.dtype], plan.record, batch, activation, places)
+        convolution.backward(LIKE[x.dtype], plan.work, plan.record, batch, activation, places)
         return dx, *_norm_gradients(dnorm, needed), dweight, dbias, None, None, None, None
 
 

@@ -58,7 +58,7 @@ class Patterns:
         layer = self.layer(node)
         if self.kind(node) is not nn.Conv2d or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
             return False
-        return layer.groups == 1
+        return layer.groups == 1 or layer.groups == layer.in_channels == layer.out_channels
 
     def is_norm(self, node: fx.Node) -> bool:
         return self.kind(node) is nn.BatchNorm2d

@@ -7,43 +7,79 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedco.accel.kernels.matrix import PANEL, product_table
+from fedco.accel.kernels.matrix import LANEWISE, PANEL, PATCHES, product_table
 from fedco.accel.kernels.simd import LANES
+from fedco.accel.kernels.tiles import FILTER, PATCH, TILE_VECTORS
 
 Pair = tuple[int, int]
 BLOCK_BYTES = 192 * 1024
 """What a block of images may take of the second-level cache, unless it would have too few pixels to pay."""
-BLOCK_PIXELS = 256
+BLOCK_PIXELS = 192
+SLAB_PIXELS = 64
+"""One vector of channels of so many pixels stays in the first-level cache."""
+
+
+class Axis(NamedTuple):
+    """How a convolution, and the max-pool after it, move along the rows or the columns."""
+
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    pool: int
+
+    def outputs(self, inputs: int) -> int:
+        return ((inputs + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1) // self.pool
 
 
 class Geometry(NamedTuple):
     inputs: int
     outputs: int
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-    pool: Pair
-
-    def raw_size(self, size: Pair) -> Pair:
-        height, width = (
-            (size[i] + 2 * self.padding[i] - self.dilation[i] * (self.kernel[i] - 1) - 1) // self.stride[i] + 1
-            for i in range(2)
-        )
-        return height, width
-
-    def output_size(self, size: Pair) -> Pair:
-        height, width = self.raw_size(size)
-        return height // self.pool[0], width // self.pool[1]
+    depthwise: bool
+    down: Axis
+    across: Axis
 
     @property
     def per_pixel(self) -> bool:
         """Then every pixel can stand as an image of its own."""
-        return self.kernel == self.stride == self.pool == (1, 1) and self.padding == (0, 0)
+        return self.down == self.across == Axis(1, 1, 0, 1, 1)
+
+
+class _Piece:
+    """One axis of a piece: all of an image's lines, or a band of `band` pooled lines.
+
+    The staged input and the raw output's gradient both have a border, so no tap needs a test. In a band the border
+    holds the lines of its neighbours, and elsewhere zeros.
+    """
+
+    def __init__(self, axis: Axis, size: int, band: int = 0) -> None:
+        self.axis = axis
+        reach = axis.dilation * (axis.kernel - 1)
+        self.outputs = band or axis.outputs(size)
+        self.inputs = band * axis.pool * axis.stride or size
+        raw = self.outputs * axis.pool
+        self.staged = (raw - 1) * axis.stride + reach + 1 if band else size + 2 * axis.padding
+        self.before = round_up(max(0, reach - axis.padding) // axis.stride, axis.pool)
+        self.draw = self.before + round_up(max(raw, (self.inputs - 1 + axis.padding) // axis.stride + 1), axis.pool)
+        self.read = np.arange(self.staged) if band else np.arange(size) + axis.padding
+        """The staged lines that come from the input."""
+        self.own = np.arange(self.outputs) * axis.pool + self.before
+        self.written = np.arange(0, self.draw, axis.pool) if band else self.own
+        """Where the windows start whose gradients come from the output."""
+
+    def phase(self, phase: int) -> tuple[Any, Any, Any]:
+        """With a stride, each class of input lines meets its own taps: the lines, the taps, and the raw lines' offsets."""
+        axis = self.axis
+        distance = phase + axis.padding - np.arange(axis.kernel) * axis.dilation
+        taps = np.flatnonzero(distance % axis.stride == 0)[::-1]
+        return np.arange(phase, self.inputs, axis.stride), taps, distance[taps] // axis.stride + self.before
 
 
 class Plan(NamedTuple):
     record: Any
+    """What the kernels read. Fields that end in `_at` are offsets into the scratch memory."""
+    work: Any
+    """A value of the type of the product's operands."""
     tables: dict[str, Any]
     """Kept alive, since the record holds their addresses."""
     forward_bytes: int
@@ -82,103 +118,176 @@ def _record(fields: dict[str, int], tables: dict[str, Any]) -> Any:
     return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])[0]
 
 
-@lru_cache(maxsize=1024)
-def dense_plan(shape: Geometry, size: Pair, itemsize: int) -> Plan:
-    inputs, outputs, kernel, stride, padding, dilation, pool = shape
-    pair, taps, window = 4 // itemsize, prod(kernel), prod(pool)
-    pooled, input_width, output_width = shape.output_size(size), round_up(inputs), round_up(outputs)
-    input_pixels, raw_pixels = prod(size), prod(pooled) * window
+def _divide(shape: Geometry, size: Pair, itemsize: int) -> tuple[int, int]:
+    """How many images a block has, and how many pooled rows a band has, or 0 for whole images."""
+    rows, pair = shape.down.outputs(size[0]), 4 // itemsize
+    raw_pixels = rows * shape.down.pool * shape.across.outputs(size[1]) * shape.across.pool
+    if shape.depthwise:
+        images = SLAB_PIXELS / max(raw_pixels, prod(size))
+    else:
+        inputs, outputs = prod(size) * _pitch(shape.inputs), raw_pixels * _pitch(shape.outputs)
+        images = max(
+            BLOCK_BYTES / ((inputs + outputs) * itemsize + 4 * max(inputs, outputs)), BLOCK_PIXELS / raw_pixels
+        )
+    # A band is several times as high as its border, which is computed twice.
+    border = shape.down.dilation * (shape.down.kernel - 1) / (shape.down.stride * shape.down.pool)
+    bands = int(rows / max(rows * images / pair, 4 * border, 1))
+    if bands > 1:
+        return pair, round_up(-(-rows // bands), PATCH[0] if shape.depthwise else 1)
+    return round_up(max(int(images), 1), pair if images < 16 else 16), 0
 
-    # The staged input and the raw output's gradient both have a border of zeros, so no tap needs a test.
-    pixel, raw_pixel = _pitch(inputs), _pitch(outputs)
-    row = (size[1] + 2 * padding[1]) * pixel
-    image = round_up((size[0] + 2 * padding[0]) * row)
-    before = [max(0, dilation[i] * (kernel[i] - 1) - padding[i]) // stride[i] for i in range(2)]
-    extent = [before[i] + max(shape.raw_size(size)[i], (size[i] - 1 + padding[i]) // stride[i] + 1) for i in range(2)]
-    raw_row = extent[1] * raw_pixel
-    raw_image = round_up(extent[0] * raw_row)
-    raw_origin = before[0] * raw_row + before[1] * raw_pixel
 
-    footprint = (image + raw_image) * itemsize + 4 * max(raw_pixels * output_width, input_pixels * input_width)
-    block = max(BLOCK_BYTES // footprint, -(-BLOCK_PIXELS // raw_pixels))
-    block = round_up(block, pair if block < 16 else 16)
+class _Layout:
+    """Pitches and offsets, in values, of a block's buffers."""
 
-    def windows(image: int, down: int, across: int) -> Any:
-        """Raw pixels in the order of pooling."""
-        outer = (pooled[0], pool[0] * down), (pooled[1], pool[1] * across)
-        return _grid((block, image), *outer, (pool[0], down), (pool[1], across))
-
-    corners = windows(image, stride[0] * row, stride[1] * pixel)
-    raw_places = windows(raw_image, raw_row, raw_pixel) + raw_origin
-    tap_axes = (kernel[0], dilation[0] * row), (kernel[1], dilation[1] * pixel)
-    input_words, output_words = -(-inputs // pair), -(-outputs // pair)
-
-    def in_order(rows: Any, left: Any, right: Any) -> Any:
-        outs = _grid((rows.size, output_width))
-        return product_table(rows, outs, left, right, outputs, rows.size * output_width, raw_pixels)
-
-    # With a stride, each class of input pixels meets its own subset of the taps.
-    phases = []
-    for phase in product(range(stride[0]), range(stride[1])):
-        lines = [np.arange(phase[i], size[i], stride[i]) for i in range(2)]
-        reach = [phase[i] + padding[i] - np.arange(kernel[i]) * dilation[i] for i in range(2)]
-        met = [np.flatnonzero(reach[i] % stride[i] == 0) for i in range(2)]
-        rows = _grid((block, raw_image), (len(lines[0]), raw_row), (len(lines[1]), raw_pixel)) + raw_origin
-        outs = _grid((block, input_pixels), (lines[0], size[1]), (lines[1], 1)) * input_width
-        steps = [reach[i][met[i]] // stride[i] for i in range(2)]
-        left = _grid((steps[0], raw_row), (steps[1], raw_pixel), (output_words, pair))
-        right = _grid((met[0], kernel[1] * output_width), (met[1], output_width), (output_words, pair)) // pair
-        spare = block * input_pixels * input_width
-        phases.append(
-            product_table(rows // pair, outs, left // pair, right * input_width, inputs, spare, rows.size // block)
+    def __init__(self, shape: Geometry, size: Pair, itemsize: int) -> None:
+        self.shape, self.pair = shape, 4 // itemsize
+        self.block, self.band = _divide(shape, size, itemsize)
+        self.down, self.across = down, across = _Piece(shape.down, size[0], self.band), _Piece(shape.across, size[1])
+        self.taps, self.window = shape.down.kernel * shape.across.kernel, shape.down.pool * shape.across.pool
+        self.input_pixels, self.raw_pixels = down.inputs * across.inputs, down.outputs * across.outputs * self.window
+        self.inputs, self.outputs = (LANES, LANES) if shape.depthwise else (shape.inputs, shape.outputs)
+        self.staged = self._pitches(down.staged, across.staged, self.inputs)
+        self.draw = self._pitches(down.draw, across.draw, self.outputs)
+        self.depth = self.taps * (1 if shape.depthwise else shape.inputs)
+        self.filter_row = round_up(shape.outputs)
+        self.patches = shape.depthwise and all(
+            (piece.axis.kernel, piece.axis.stride, piece.axis.dilation, piece.axis.pool) == (FILTER[i], 1, 1, 1)
+            and piece.inputs % PATCH[i] == piece.outputs % PATCH[i] == 0
+            for i, piece in enumerate((down, across))
         )
 
-    paired = block // pair * raw_pixels
-    places = _grid((block, image), (size[0], row), (size[1], pixel)) + padding[0] * row + padding[1] * pixel
-    tables = {
-        "places": places.astype(np.int32),
-        "raw_places": raw_places.astype(np.int32),
-        "forward": in_order(
-            corners // pair,
-            _grid(*tap_axes, (input_words, pair)) // pair,
-            _grid((taps, output_width), (input_words, taps * output_width)),
-        ),
-        "weight_gradient": in_order(_grid((inputs, 1), *tap_axes), corners[:paired], raw_places[:paired]),
-        "input_gradient": np.concatenate(phases),
-    }
+    @staticmethod
+    def _pitches(height: int, width: int, channels: int) -> tuple[int, int, int]:
+        return round_up(height * width * _pitch(channels)), width * _pitch(channels), _pitch(channels)
 
-    weight_bytes = inputs * taps * output_width * itemsize
+    def pixels(self, pitches: tuple[int, int, int], rows: Any, columns: Any) -> Any:
+        return _grid(*zip((self.block, rows, columns), pitches, strict=True))
+
+    def windows(self, pitches: tuple[int, int, int], rows: Any, columns: Any, strides: Pair = (1, 1)) -> Any:
+        """Raw pixels in the order of pooling, from the first lines of their windows."""
+        row, pixel = pitches[1] * strides[0], pitches[2] * strides[1]
+        starts = self.pixels((pitches[0], row, pixel), rows, columns)
+        return _grid((starts, 1), (self.shape.down.pool, row), (self.shape.across.pool, pixel))
+
+    def words(self, channels: int) -> int:
+        """The steps that a product takes over these channels."""
+        return 1 if self.shape.depthwise else -(-channels // self.pair)
+
+    def columns(self, channels: int) -> int:
+        return PATCHES if self.patches else LANEWISE if self.shape.depthwise else channels
+
+    def order(self, offsets: Any, width: int) -> Any:
+        """The offsets of rows of `width` pixels, in the order in which a product takes them."""
+        if not self.patches:
+            return offsets
+        return offsets.reshape(-1, PATCH[0], width // PATCH[1], PATCH[1]).swapaxes(1, 2).ravel()
+
+    def tables(self) -> dict[str, Any]:
+        shape, down, across, pair = self.shape, self.down, self.across, self.pair
+        starts = down.own - down.before, across.own - across.before
+        corners = self.windows(self.staged, *starts, (shape.down.stride, shape.across.stride))
+        corners = self.order(corners, across.outputs)
+        taps = _grid(
+            (shape.down.kernel, shape.down.dilation * self.staged[1]),
+            (shape.across.kernel, shape.across.dilation * self.staged[2]),
+        )
+        words, columns, paired = self.words(shape.inputs), self.columns(shape.outputs), corners.size // pair
+        return {
+            "places": self.pixels(self.staged, down.read, across.read).astype(np.int32),
+            "raw_places": self.windows(self.draw, down.written, across.own).astype(np.int32),
+            "forward": product_table(
+                corners // pair,
+                np.append(self.order(np.arange(corners.size), across.outputs), corners.size) * round_up(self.outputs),
+                _grid((taps // pair, 1), (words, 1)),
+                _grid((self.taps, 1), (words, self.taps)) * self.filter_row,
+                columns,
+                (self.raw_pixels, 0),
+            ),
+            "weight_gradient": product_table(
+                _grid((self.depth // self.taps, 1), (taps, 1)),
+                _grid((self.depth + 1, self.filter_row)),
+                corners[:paired],
+                self.order(self.windows(self.draw, down.own, across.own), across.outputs)[:paired],
+                columns,
+                (0, self.raw_pixels),
+            ),
+            "input_gradient": np.concatenate(
+                [self._phase(*phase) for phase in product(range(shape.down.stride), range(shape.across.stride))]
+            ),
+        }
+
+    def _phase(self, row: int, column: int) -> Any:
+        (rows, row_taps, up), (columns, column_taps, back) = self.down.phase(row), self.across.phase(column)
+        words, width = self.words(self.shape.outputs), round_up(self.inputs)
+        outputs = self.order(self.pixels((self.input_pixels, self.across.inputs, 1), rows, columns), len(columns))
+        taps = _grid((row_taps, self.shape.across.kernel), (column_taps, 1)) * self.filter_row
+        return product_table(
+            self.order(self.pixels(self.draw, len(rows), len(columns)), len(columns)) // self.pair,
+            np.append(outputs, self.block * self.input_pixels) * width,
+            _grid((up, self.draw[1] // self.pair), (back, self.draw[2] // self.pair), (words, 1)),
+            taps if self.shape.depthwise else _grid((taps // self.pair, width), (words, width)),
+            self.columns(self.shape.inputs),
+            (len(rows) * len(columns), 0),
+        )
+
+
+@lru_cache(maxsize=1024)
+def make_plan(shape: Geometry, size: Pair, itemsize: int) -> Plan:
+    """`itemsize` is that of the product's operands."""
+    layout = _Layout(shape, size, itemsize)
+    down, block, paired, filter_row = layout.down, layout.block, layout.pair - 1, layout.filter_row
+    height = shape.down.outputs(size[0])
     fields = {
-        "inputs": inputs,
-        "outputs": outputs,
-        "taps": taps,
-        "window": window,
-        "phases": len(phases),
+        "inputs": shape.inputs,
+        "outputs": shape.outputs,
+        "depthwise": shape.depthwise,
+        "taps": layout.taps,
+        "depth": layout.depth,
+        "window": layout.window,
+        "phases": shape.down.stride * shape.across.stride,
         "block": block,
-        "input_pixels": input_pixels,
-        "output_pixels": prod(pooled),
-        "staged_size": image,
-        "raw_size": raw_image,
-        "paired_weights": round_up(weight_bytes, 64) if pair == 2 else 0,
+        "together": 1 if layout.band else block,
+        "bands": max(-(-height // down.outputs), -(-size[0] // down.inputs)),
+        "slabs": filter_row // LANES if shape.depthwise else 1,
+        "input_height": size[0],
+        "input_width": size[1],
+        "input_band": down.inputs,
+        "input_reach": len(down.read),
+        "input_above": shape.down.padding if layout.band else 0,
+        "output_height": height,
+        "output_width": layout.across.outputs,
+        "output_band": down.outputs,
+        "output_reach": len(down.written),
+        "output_above": down.before // shape.down.pool if layout.band else 0,
+        "staged_size": layout.staged[0],
+        "raw_size": layout.draw[0],
+        "paired_weights": round_up(layout.depth * filter_row * itemsize, 64) * paired,
     }
-    staged_bytes, raw_bytes = block * image * itemsize, block * raw_image * itemsize + 4 * LANES
-    shared = _lay_out(fields, 0, panel=4 * (PANEL + 3 * LANES), output_sums=16 * output_width, staged=staged_bytes)
-    fields["forward_zeros"] = shared
-    forward_bytes = _lay_out(fields, shared, pivots=4 * output_width, raw=4 * (block * raw_pixels + 1) * output_width)
-    fields["backward_zeros"] = _lay_out(
-        fields,
-        shared,
-        input_sums=16 * input_width,
-        draw=raw_bytes,
-        dstaged=4 * (block * input_pixels + 1) * input_width,
-    )
+    # A product reads whole vectors of its right operand, so the last pixel has one to spare.
+    staged, draw = block * layout.staged[0] * itemsize, block * layout.draw[0] * itemsize + 4 * LANES
+    shared = fields["forward_zeros"] = _lay_out(fields, 0, output_sums=16 * filter_row, staged=staged)
+    shared = _lay_out(fields, shared, panel=4 * (PANEL + TILE_VECTORS * LANES))
+    raw = 4 * (block * layout.raw_pixels + 1) * round_up(layout.outputs)
+    dstaged = 4 * (block * layout.input_pixels + 1) * round_up(layout.inputs)
+    forward_bytes = _lay_out(fields, shared, pivots=4 * filter_row, raw=raw)
+    zeros = _lay_out(fields, shared, input_sums=16 * round_up(shape.inputs), draw=draw, dstaged=dstaged)
+    fields["backward_zeros"] = zeros
     backward_bytes = _lay_out(
         fields,
-        fields["backward_zeros"],
-        weights=taps * output_width * input_width * itemsize,
-        totals=4 * (inputs * taps + 1) * output_width,
-        paired_staged=staged_bytes * (pair - 1),
-        paired_draw=raw_bytes * (pair - 1),
+        zeros,
+        weights=0 if shape.depthwise else layout.taps * filter_row * round_up(shape.inputs) * itemsize,
+        totals=4 * (layout.depth + 1) * filter_row,
+        paired_staged=staged * paired,
+        paired_draw=draw * paired,
     )
-    packed_bytes = fields["paired_weights"] + 4 * input_words * taps * output_width
-    return Plan(_record(fields, tables), tables, forward_bytes, backward_bytes, packed_bytes)
+    packed_bytes = fields["paired_weights"] + 4 * layout.words(shape.inputs) * layout.taps * filter_row
+    tables = layout.tables()
+    return Plan(
+        _record(fields, tables),
+        np.uint16(0) if paired else np.float32(0),
+        tables,
+        forward_bytes,
+        backward_bytes,
+        packed_bytes,
+    )

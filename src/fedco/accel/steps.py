@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedco.accel.functions import LIKE, Apply, Convolve, Measure, addresses, floats, pixels, scratch
-from fedco.accel.kernels import dense
+from fedco.accel.functions import Apply, Convolve, Measure, addresses, floats, pixels, scratch
+from fedco.accel.kernels import convolution
 from fedco.accel.kernels.channels import IDENTITY, Activation, prepare_norm
-from fedco.accel.plans import Geometry, Pair, Plan, dense_plan
+from fedco.accel.plans import Axis, Geometry, Pair, Plan, make_plan
 from fedco.models.network import Moments
 
 FEW_ROWS, FEW_PRODUCTS = 16, 2**21
@@ -80,9 +80,9 @@ class Convolution:
     def __init__(self, state: Pass, layer: Any, pool: Pair, norm: nn.Module | None) -> None:
         """`norm` is the BatchNorm that reads the result."""
         self.state, self.layer, self.norm, self.pools = state, layer, norm, pool != (1, 1)
-        sizes = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-        self.shape = Geometry(layer.in_channels, layer.out_channels, *map(tuple, sizes), pool)
-        self.kernels = dense
+        axes = zip(layer.kernel_size, layer.stride, layer.padding, layer.dilation, pool, strict=True)
+        down, across = (Axis(*axis) for axis in axes)
+        self.shape = Geometry(layer.in_channels, layer.out_channels, layer.groups > 1, down, across)
 
     def run(self, value: Tensor | Pending) -> Pending:
         x, layer = _pending(value, self.state), self.layer
@@ -94,20 +94,21 @@ class Convolution:
     def arrange(self, x: Tensor) -> tuple[Plan, int, tuple[int, ...]]:
         """The plan, the number of images in the plan's sense, and the output's shape."""
         batch, channels, height, width = x.shape
-        size = self.shape.output_size((height, width))
+        size = self.shape.down.outputs(height), self.shape.across.outputs(width)
         if channels != self.shape.inputs or min(size) < 1:
             raise ValueError(f"{self.layer} cannot take the shape {tuple(x.shape)}")
         shape = batch, self.shape.outputs, *size
         if self.shape.per_pixel:
             batch, height, width = batch * height * width, 1, 1
-        return dense_plan(self.shape, (height, width), x.element_size()), batch, shape
+        itemsize = 4 if self.shape.depthwise else x.element_size()
+        return make_plan(self.shape, (height, width), itemsize), batch, shape
 
     def packed(self, plan: Plan) -> Tensor:
         kept = self.state.kept
         if kept is not None and self in kept:
             return kept[self]
         weight, packed = self.layer.weight.contiguous(), scratch(plan.packed_bytes)
-        self.kernels.pack(LIKE[self.state.dtype], plan.record, *addresses(weight, packed))
+        convolution.pack(plan.work, plan.record, *addresses(weight, packed))
         if kept is not None:
             kept[self] = packed
         return packed

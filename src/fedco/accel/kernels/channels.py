@@ -16,6 +16,7 @@ from fedco.accel.kernels.simd import (
     clamp,
     fma,
     given,
+    inside,
     load,
     prefetch,
     shift_to_exponent,
@@ -28,17 +29,40 @@ from fedco.jit import inlined, kernel, routine
 
 Activation = tuple[float, float, float]
 """Its kind, and the bounds of a clamp."""
+Span = tuple[int, int, int]
+"""The first channel of a pass, the end of its channels, and how many the tensor has."""
 CLAMP, HARD_SWISH, SILU = 0.0, 1.0, 2.0
 IDENTITY = CLAMP, -np.inf, np.inf
-RUN = 16
+RUN = 32
 """Pixels that are handled together: a channel's constants stay in registers, and its float32 sums stay short."""
-AHEAD = 2048
-"""How many values ahead of a pass memory is requested."""
+AHEAD = 1024
 
 
 @inlined
 def whole(count: int) -> int:
     return (count + LANES - 1) // LANES * LANES
+
+
+@inlined
+def run(first: int, pixels: int) -> Any:
+    return range(first, min(first + RUN, pixels))
+
+
+@inlined
+def upcoming(first: int, pixels: int, c: int, span: Span) -> int:
+    """An offset such that prefetching `offset + p · LANES` for each pixel `p` sweeps later memory in order.
+
+    The pass itself jumps about too much for the processor to foresee.
+    """
+    start, stop, channels = span
+    if stop - start < channels:
+        return pixels * (channels + c)
+    return (first + RUN) * channels + c * RUN - first * LANES + AHEAD
+
+
+@inlined
+def width_of(span: Span) -> int:
+    return whole(span[1] - span[0])
 
 
 @inlined
@@ -65,7 +89,7 @@ def through(gradient: Any, z: Any, activation: Activation) -> Any:
     """The gradient of `z`, from that of its activation."""
     kind, low, high = activation
     if kind == CLAMP:
-        return where((z <= low) | (z >= high), 0.0, gradient)
+        return where(inside(z, low, high), gradient, 0.0)
     if kind == HARD_SWISH:
         return where(z <= -3.0, 0.0, where(z >= 3.0, gradient, gradient * fma(z, 1 / 3, 0.5)))
     gate = _sigmoid(z)
@@ -91,104 +115,113 @@ def moment_terms(moments: Any, dmoments: Any, c: int, channels: int, share: floa
 
 
 @routine
-def stage(x: Any, pixels: int, channels: int, affine: Any, activation: Activation, target: Any, places: Any) -> None:
+def stage(x: Any, pixels: int, span: Span, affine: Any, activation: Activation, target: Any, places: Any) -> None:
     """Normalise and activate pixels, and lay them out at `places`."""
+    start, stop, channels = span
     for first in range(0, pixels, RUN):
-        for c in range(0, channels, LANES):
+        for c in range(start, stop, LANES):
             count = channels - c
             scale, shift, _ = constants(affine, c, channels)
-            for p in range(first, min(first + RUN, pixels)):
-                prefetch(x, p * channels + c + AHEAD)
+            ahead = upcoming(first, pixels, c, span)
+            for p in run(first, pixels):
+                prefetch(x, ahead + p * LANES)
                 z = fma(load(x, p * channels + c, count), scale, shift)
-                store(target, places[p] + c, count, activate(z, activation))
+                store(target, places[p] + c - start, count, activate(z, activation))
 
 
 @routine
-def unstage(
-    gradient: Any, x: Any, pixels: int, channels: int, affine: Any, activation: Activation, dx: Any, sums: Any
-) -> None:
-    """The reverse of `stage`, from rows of whole vectors. Adds to the `sums` that `norm_gradients` takes."""
-    width = whole(channels)
+def unstage(gradient: Any, done: int, pixels: int, span: Span, activation: Activation, source: Any) -> None:
+    """The reverse of `stage`, for the pixels after the first `done`. Adds to the sums that `norm_gradients` takes."""
+    start, stop, channels = span
+    x, affine, dx, sums = source
+    x, dx = skip(x, done * channels), skip(dx, done * channels)
+    width = width_of(span)
     for first in range(0, pixels, RUN):
-        for c in range(0, channels, LANES):
+        for c in range(start, stop, LANES):
             count = channels - c
             scale, shift, mean = constants(affine, c, channels)
             plain = centred = splat(0.0)
-            for p in range(first, min(first + RUN, pixels)):
-                prefetch(dx, p * channels + c + AHEAD)
+            ahead = upcoming(first, pixels, c, span)
+            for p in run(first, pixels):
+                prefetch(dx, ahead + p * LANES)
                 value = load(x, p * channels + c, count)
-                dz = through(load(gradient, p * width + c, LANES), fma(value, scale, shift), activation)
+                dz = through(load(gradient, p * width + c - start, LANES), fma(value, scale, shift), activation)
                 store(dx, p * channels + c, count, dz * scale)
                 plain += dz
-                centred = fma(dz, value - mean, centred)
+                centred += dz * (value - mean)
             accumulate(sums, c, plain)
-            accumulate(sums, width + c, centred)
+            accumulate(sums, whole(channels) + c, centred)
 
 
 @routine
-def finish(
-    raw: Any, pixels: int, window: int, channels: int, bias: Any, y: Any, choices: Any, pivots: Any, sums: Any
-) -> None:
-    """Store the largest of each `window` rows, plus the bias, and add to the `sums` that `write_moments` takes.
+def finish(raw: Any, done: int, pixels: int, window: int, span: Span, output: Any) -> None:
+    """Store the largest of each `window` rows, plus the bias, and add to the sums that `write_moments` takes.
 
-    Sums are taken about `pivots`, values near the mean, so that the variance does not cancel.
+    Sums are taken about pivots, values near the mean, so that the variance does not cancel.
     """
-    width = whole(channels)
+    start, stop, channels = span
+    y, choices, bias, pivots, sums = output
+    y, choices = skip(y, done * channels), skip(choices, done * whole(channels))
+    width = width_of(span)
     for first in range(0, pixels, RUN):
-        for c in range(0, channels, LANES):
+        for c in range(start, stop, LANES):
             count = channels - c
             offset = load(bias, c, count) if given(bias) else splat(0.0)
             pivot = load(pivots, c, LANES)
             plain = squares = splat(0.0)
-            for p in range(first, min(first + RUN, pixels)):
-                prefetch(y, p * channels + c + AHEAD)
-                best = load(raw, p * window * width + c, LANES)
+            ahead = upcoming(first, pixels, c, span)
+            for p in run(first, pixels):
+                prefetch(y, ahead + p * LANES)
+                best = load(raw, p * window * width + c - start, LANES)
                 if window > 1:
                     choice = position = splat(0.0)
                     for j in range(1, window):
-                        value = load(raw, (p * window + j) * width + c, LANES)
+                        value = load(raw, (p * window + j) * width + c - start, LANES)
                         better = (value > best) | (value != value)
                         position += 1.0
                         best, choice = where(better, value, best), where(better, position, choice)
-                    store(choices, p * width + c, LANES, choice)
+                    store(choices, p * whole(channels) + c, LANES, choice)
                 deviation = store(y, p * channels + c, count, best + offset) - pivot
                 plain += deviation
-                squares = fma(deviation, deviation, squares)
+                squares += deviation * deviation
             accumulate(sums, c, plain)
-            accumulate(sums, width + c, squares)
+            accumulate(sums, whole(channels) + c, squares)
 
 
 @routine
-def choose_pivots(raw: Any, channels: int, bias: Any, pivots: Any) -> None:
-    for c in range(0, channels, LANES):
+def choose_pivots(raw: Any, span: Span, bias: Any, pivots: Any) -> None:
+    start, stop, channels = span
+    for c in range(start, stop, LANES):
         offset = load(bias, c, channels - c) if given(bias) else splat(0.0)
-        store(pivots, c, LANES, load(raw, c, channels - c) + offset)
+        store(pivots, c, LANES, load(raw, c - start, channels - c) + offset)
 
 
 @routine
-def unfinish(output: Any, pixels: int, window: int, channels: int, target: Any, places: Any, sums: Any) -> None:
+def unfinish(output: Any, done: int, pixels: int, window: int, span: Span, target: Any, places: Any, sums: Any) -> None:
     """The reverse of `finish`: lay the raw rows' gradients out at `places`, and add the bias's to `sums`."""
+    start, stop, channels = span
     dy, y, choices, moments, dmoments, share = output
-    width = whole(channels)
+    dy, y, choices = skip(dy, done * channels), skip(y, done * channels), skip(choices, done * whole(channels))
     for first in range(0, pixels, RUN):
-        for c in range(0, channels, LANES):
+        for c in range(start, stop, LANES):
             count = channels - c
             slope, mean, level = moment_terms(moments, dmoments, c, channels, share)
             total = splat(0.0)
-            for p in range(first, min(first + RUN, pixels)):
-                prefetch(dy, p * channels + c + AHEAD)
+            ahead = upcoming(first, pixels, c, span)
+            for p in run(first, pixels):
+                prefetch(dy, ahead + p * LANES)
+                prefetch(y, ahead + p * LANES)
                 value = load(dy, p * channels + c, count)
                 if given(dmoments):
-                    prefetch(y, p * channels + c + AHEAD)
                     value += fma(load(y, p * channels + c, count) - mean, slope, level)
                 total += value
                 if window > 1:
-                    choice, position = load(choices, p * width + c, LANES), splat(0.0)
+                    choice, position = load(choices, p * whole(channels) + c, LANES), splat(0.0)
                     for j in range(window):
-                        store(target, places[p * window + j] + c, count, where(choice != position, 0.0, value))
+                        store(target, places[p * window + j] + c - start, count, where(choice != position, 0.0, value))
                         position += 1.0
                 else:
-                    store(target, places[p] + c, count, value)
+                    store(target, places[p] + c - start, count, value)
             accumulate(sums, c, total)
 
 

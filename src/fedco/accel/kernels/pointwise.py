@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedco.accel.kernels import channels as per_channel
-from fedco.accel.kernels.channels import AHEAD, RUN, Activation, activate, constants, through, whole
+from fedco.accel.kernels.channels import RUN, Activation, activate, constants, run, through, whole
 from fedco.accel.kernels.matrix import F32, F64
 from fedco.accel.kernels.simd import LANES, accumulate, at, fma, load, prefetch, skip, splat, store
 from fedco.jit import kernel
@@ -21,9 +21,9 @@ def forward(like: Any, shape: tuple[int, int, int], activation: Activation, addr
                 count = channels - c
                 scale, shift, _ = constants(at(affine, F32), c, channels)
                 total = splat(0.0)
-                for p in range(first, min(first + RUN, end)):
+                for p in run(first, end):
                     i = p * channels + c
-                    prefetch(at(x, like), i + AHEAD)
+                    prefetch(at(x, like), i + RUN * channels)
                     z = fma(load(at(x, like), i, count), scale, shift)
                     if residual:
                         z += load(at(residual, like), i, count)
@@ -49,22 +49,22 @@ def backward(like: Any, shape: tuple[int, int, int], activation: Activation, add
                 plain = centred = gradient = splat(0.0)
                 if dmeans:
                     gradient = load(at(dmeans, F32), image * channels + c, count) * (1 / pixels)
-                for p in range(first, min(first + RUN, end)):
+                for p in run(first, end):
                     i = p * channels + c
-                    prefetch(at(x, like), i + AHEAD)
+                    prefetch(at(x, like), i + RUN * channels)
                     value = load(at(x, like), i, count)
                     z = fma(value, scale, shift)
                     if residual:
                         z += load(at(residual, like), i, count)
                     if dy:
-                        prefetch(at(dy, like), i + AHEAD)
+                        prefetch(at(dy, like), i + RUN * channels)
                         gradient = load(at(dy, like), i, count)
                     dz = through(gradient, z, activation)
                     store(at(dx, like), i, count, dz * scale)
                     if dresidual:
                         store(at(dresidual, like), i, count, dz)
                     plain += dz
-                    centred = fma(dz, value - mean, centred)
+                    centred += dz * (value - mean)
                 accumulate(at(sums, F64), c, plain)
                 accumulate(at(sums, F64), whole(channels) + c, centred)
     per_channel.norm_gradients(at(sums, F64), at(affine, F32), channels, at(dnorm, F32))
@@ -79,11 +79,11 @@ def measure(like: Any, pixels: int, channels: int, addresses: Any) -> None:
             count = channels - c
             pivot = store(moments, c, count, load(x, c, count))
             plain = squares = splat(0.0)
-            for p in range(first, min(first + RUN, pixels)):
-                prefetch(x, p * channels + c + AHEAD)
+            for p in run(first, pixels):
+                prefetch(x, p * channels + c + RUN * channels)
                 deviation = load(x, p * channels + c, count) - pivot
                 plain += deviation
-                squares = fma(deviation, deviation, squares)
+                squares += deviation * deviation
             accumulate(sums, c, plain)
             accumulate(sums, whole(channels) + c, squares)
     per_channel.write_moments(sums, moments, pixels, channels, moments)
@@ -97,7 +97,7 @@ def measure_backward(like: Any, pixels: int, channels: int, addresses: Any) -> N
         for c in range(0, channels, LANES):
             count = channels - c
             slope, mean, level = per_channel.moment_terms(moments, dmoments, c, channels, 1 / pixels)
-            for p in range(first, min(first + RUN, pixels)):
+            for p in run(first, pixels):
                 i = p * channels + c
-                prefetch(x, i + AHEAD)
+                prefetch(x, i + RUN * channels)
                 store(dx, i, count, load(dy, i, count) + fma(load(x, i, count) - mean, slope, level))

@@ -186,6 +186,16 @@ def clamp(typing: Any, value: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
+def inside(typing: Any, value: Any, low: Any, high: Any) -> Any:
+    """Strictly between the bounds, or NaN."""
+
+    def emit(builder: Any, value: Any, low: Any, high: Any) -> Any:
+        return builder.and_(builder.fcmp_unordered(">", value, low), builder.fcmp_unordered("<", value, high))
+
+    return _lanewise(mask, (value, low, high), emit)
+
+
+@intrinsic
 def shift_to_exponent(typing: Any, value: Any) -> Any:
     """The float whose exponent field is the lowest bits of `value`."""
 
@@ -231,7 +241,7 @@ def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         place = builder.bitcast(builder.gep(values[0], [values[1]]), I8.as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
 
     return types.void(pointer, types.int64), emit
 

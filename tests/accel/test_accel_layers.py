@@ -1,0 +1,178 @@
+import ctypes
+import mmap
+import random
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from fedco.accel import functions, steps
+from fedco.accel.network import FastNetwork
+from fedco.accel.plans import Axis, Geometry, make_plan
+
+SMOOTH = [nn.Identity, nn.SiLU]
+KINKED = [nn.ReLU, nn.ReLU6, nn.Hardswish]
+
+
+def random_layers(seed, depthwise, smooth):
+    """BatchNorm, activation, convolution, pool and BatchNorm of some odd shape, with a batch."""
+    pick = random.Random(seed).choice
+    inputs = pick([2, 3, 7, 16, 24, 33, 70])
+    outputs = inputs if depthwise else pick([1, 5, 16, 17, 40, 64, 100])
+    kernel = pick([(1, 1), (3, 3), (3, 3), (5, 5), (2, 2), (1, 3), (7, 2)])
+    stride, dilation = pick([(1, 1), (1, 1), (2, 2), (3, 1), (1, 2)]), pick([(1, 1), (1, 1), (2, 1)])
+    padding = tuple(pick([0, side // 2, side // 2, side]) for side in kernel)
+    pool = (1, 1) if smooth else pick([(1, 1), (2, 2), (3, 2)])
+    size = [
+        dilation[i] * (kernel[i] - 1) + stride[i] * (2 * pool[i] - 1) + pick([1, 2, 4, 9, 14, 30, 45]) for i in range(2)
+    ]
+    convolution = nn.Conv2d(
+        inputs, outputs, kernel, stride, padding, dilation, inputs if depthwise else 1, bias=pick([False, True])
+    )
+    activation = pick(SMOOTH if smooth else SMOOTH + KINKED)()
+    model = nn.Sequential(nn.BatchNorm2d(inputs), activation, convolution, nn.MaxPool2d(pool), nn.BatchNorm2d(outputs))
+    return model, torch.randn(pick([1, 2, 3, 7]), inputs, *size)
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_odd_convolutions(judge, bf16, depthwise, seed):
+    # In bfloat16 rounding moves values across kinks and ties, which is too noisy to judge on few values.
+    model, x = random_layers(seed, depthwise, smooth=bf16)
+    network = judge(model, x, bf16)
+    assert network.model[2] in network.programs[True].fused
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "kernel", "stride", "groups", "size", "batch"),
+    [
+        (200, 130, 3, 1, 1, (3, 3), 35),
+        (700, 50, 1, 1, 1, (5, 5), 23),
+        (3, 20, 7, 2, 1, (101, 64), 3),
+        (20, 24, 3, 1, 1, (61, 50), 3),
+        (40, 40, 3, 1, 40, (4, 4), 19),
+        (40, 40, 3, 1, 40, (37, 32), 2),
+        (40, 40, 5, 2, 40, (63, 40), 2),
+    ],
+)
+def test_many_pieces(judge, bf16, inputs, outputs, kernel, stride, groups, size, batch):
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)
+    judge(nn.Sequential(layer, nn.BatchNorm2d(outputs)), torch.randn(batch, inputs, *size), bf16)
+    judge(nn.Sequential(layer), torch.randn(batch, inputs, *size), bf16)
+    axis = Axis(kernel, stride, kernel // 2, 1, 1)
+    shape = Geometry(inputs, outputs, groups > 1, axis, axis)
+    plan = make_plan(shape, (1, 1) if shape.per_pixel else size, 4).record
+    assert plan["bands"] > 1 or plan["block"] < batch * (size[0] * size[1] if shape.per_pixel else 1)
+
+
+class Block(nn.Module):
+    def __init__(self, activation, averaged):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(21, 21, 3, padding=1, bias=False), nn.BatchNorm2d(21)
+        self.activation, self.pool = activation(), nn.AdaptiveAvgPool2d(1) if averaged else nn.Identity()
+
+    def forward(self, x):
+        return self.pool(self.activation(self.norm(self.convolution(x)) + x))
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize("activation", SMOOTH + KINKED)
+def test_residual_sums_and_means(judge, bf16, activation, averaged):
+    judge(Block(activation, averaged), 3 * torch.randn(5, 21, 9, 7), bf16)
+
+
+@pytest.mark.parametrize("activation", SMOOTH + KINKED)
+def test_a_pool_after_an_activation(judge, bf16, activation):
+    judge(nn.Sequential(nn.Conv2d(3, 19, 3), activation(), nn.MaxPool2d(2)), 4 * torch.randn(5, 3, 15, 12), bf16)
+
+
+class Held(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval()
+        return self
+
+
+@pytest.mark.parametrize("container", [nn.Sequential, Held])
+@pytest.mark.parametrize("options", [{}, {"affine": False}, {"track_running_stats": False}, {"momentum": None}])
+def test_kinds_of_batch_norm(judge, container, options):
+    norm = nn.BatchNorm2d(18, eps=0.01, **options)
+    if norm.track_running_stats:
+        norm.num_batches_tracked += 3
+        norm.running_mean.normal_()
+    judge(container(nn.Conv2d(3, 18, 3), norm, nn.ReLU(), nn.Conv2d(18, 4, 1)), torch.randn(3, 3, 6, 6))
+
+
+def test_one_value_a_channel_uses_the_running_statistics(judge):
+    network = judge(nn.Sequential(nn.Conv2d(3, 18, 3), nn.BatchNorm2d(18), nn.ReLU()), torch.randn(1, 3, 3, 3))
+    assert network.model[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("frozen", ["0.weight", "0.bias", "1.weight", "1.bias", "3.weight"])
+def test_frozen_and_tied_parameters(judge, frozen):
+    tied = nn.Conv2d(6, 6, 3, padding=1)
+    model = nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), tied, nn.ReLU(), tied)
+    model.get_parameter(frozen).requires_grad_(False)
+    judge(model, torch.randn(3, 3, 6, 6))
+
+
+@pytest.mark.parametrize("first", [nn.Identity(), nn.Conv2d(5, 5, 1)])
+def test_a_large_mean_does_not_cancel_the_variance(first):
+    x = torch.randn(8, 5, 40, 40) + 1000
+    variance = FastNetwork(nn.Sequential(first, nn.BatchNorm2d(5)), None, False).train(x, True).moments["1"][1]
+    torch.testing.assert_close(variance, first(x).var((0, 2, 3), correction=0), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("groups", [1, 5])
+@pytest.mark.parametrize("activation", SMOOTH + KINKED)
+@pytest.mark.parametrize("place", [(0, 0), (0, 1), (3, 3)])
+def test_nan_reaches_the_output_of_its_image_alone(bf16, groups, activation, place):
+    pooled = nn.Conv2d(5, 5, 1, groups=groups), nn.MaxPool2d(2), nn.BatchNorm2d(5), activation()
+    model = nn.Sequential(*pooled, nn.Conv2d(5, 3, 1), activation(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    x = torch.randn(3, 5, 4, 4)
+    x[1, 2, place[0], place[1]] = torch.nan
+    network = FastNetwork(model, None, bf16)
+    assert network.frozen()(x).logits.isnan().tolist() == [[False] * 3, [True] * 3, [False] * 3]
+    assert network.train(x).logits.isnan().all()
+
+
+def fenced(shape, dtype, at_end):
+    """Memory that is full of NaN, and touches a page that cannot be read or written."""
+    size, page = torch.Size(shape).numel() * dtype.itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, inner + 2 * page), dtype=torch.uint8).fill_(255)
+    for offset in 0, page + inner:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + offset), ctypes.c_size_t(page), 0) == 0
+    start = page + (inner - size) * at_end
+    return torch.from_numpy(memory[start : start + size].numpy()).view(dtype).view(shape)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("seed", range(30))
+def test_results_need_no_memory_beyond_their_own_at_any_alignment(monkeypatch, results, bf16, at_end, seed):
+    def run():
+        torch.manual_seed(0)
+        model, x = random_layers(seed, seed % 3 == 0, smooth=False)
+        for parameter in model.parameters():
+            parameter.data = functions.floats(*parameter.shape).copy_(parameter.data)
+        return results(FastNetwork(model, None, bf16), x, True)
+
+    def images(shape, dtype):
+        return fenced((shape[0], *shape[2:], shape[1]), dtype, at_end).permute(0, 3, 1, 2).detach()
+
+    expected = run()
+    for module in functions, steps:
+        monkeypatch.setattr(module, "floats", lambda *shape: fenced(shape, torch.float32, at_end).detach())
+        monkeypatch.setattr(module, "scratch", lambda size: fenced((size,), torch.uint8, at_end))
+        monkeypatch.setattr(module, "pixels", lambda x, dtype: images(x.shape, dtype).copy_(x))
+    monkeypatch.setattr(functions, "images", images)
+    torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layer", [nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)])
+@pytest.mark.parametrize("shape", [(2, 5, 8, 8), (2, 4), (0, 4, 8, 8)])
+def test_a_wrong_shape_is_refused_before_a_kernel_reads_it(layer, shape):
+    with pytest.raises(ValueError, match="shape"):
+        FastNetwork(nn.Sequential(layer), None, False).train(torch.zeros(shape))
