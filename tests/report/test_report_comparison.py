@@ -62,6 +62,14 @@ def test_runs_without_a_result_are_shown(page):
     assert len(listed) == 5 and listed[0] == ["shaky, alpha=1, seed 1", "diverged", "2", "The step is <i>NaN</i>."]
 
 
+def test_a_panel_with_nothing_to_draw_says_so(tmp_path):
+    outcomes = {("a", 0.1, 0): 0.5, ("b", 0.1, 0): 0.6, ("a", 1.0, 0): "pending", ("b", 1.0, 0): "pending"}
+    with styled():
+        drawn = plates(comparison_page(Comparison.read(make_comparison(tmp_path / "c", outcomes))))
+    assert [[text.get_text() for text in axes.texts] for axes in drawn["accuracy"].axes] == [[], ["No result"]]
+    assert [len(axes.lines) for axes in drawn["differences"].axes] == [3, 1]
+
+
 def test_thirty_methods_are_each_drawn_once_beside_the_baseline_in_colours_that_do_not_repeat(tmp_path):
     methods = [f"m{number}" for number in range(30)]
     found = groups(Comparison(tmp_path, methods, "m7", [], []))

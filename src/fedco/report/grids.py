@@ -19,7 +19,7 @@ def grid(
     across = 2 if len(titles) == 4 else min(len(titles), _ACROSS)
     down, width = ceil(len(titles) / across), COLUMN if across == 1 else WIDE
     figure = Figure((width, down * (height + (0.65 if any(titles) else 0.45))), layout="constrained")
-    panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+    panels = list(figure.subplots(down, across, sharey=True, squeeze=False, gridspec_kw={"hspace": 0.1}).flat)
     for spare in panels[len(titles) :]:
         spare.remove()
     for index, (axes, title) in enumerate(zip(panels, fit(titles, 0.65 * width / across)[0], strict=False)):

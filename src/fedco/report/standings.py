@@ -73,7 +73,7 @@ def _differences(comparison: Comparison, rows: Sequence[Row]) -> Plate:
     for axes, here in zip(panels, _by_point(comparison, rows), strict=True):
         axes.axvline(0, color=INK, linewidth=0.7)
         for place, row in enumerate(here):
-            if row.method == comparison.baseline:
+            if row.method == comparison.baseline and row.finished:
                 _interval(axes, place, Estimate(0, None, row.finished), INK)
             _interval(axes, place, row.difference, *_verdict(row.difference))
             _remark(axes, place, absent(row.cells))

@@ -76,7 +76,10 @@ def _same_scale(figures: list[Figure]) -> list[Figure]:
     return figures
 
 
-def _legend(figure: Figure, looks: Looks) -> Figure:
+def _finish(figure: Figure, looks: Looks) -> Figure:
+    for axes in figure.axes:
+        if not np.isfinite(axes.dataLim.intervaly).all():
+            axes.text(0.5, 0.5, "No result", transform=axes.transAxes, ha="center", style="italic")
     legend_below(figure, [Line2D([], [], **look) for look in looks.values()], list(looks))
     return figure
 
@@ -100,7 +103,7 @@ def _curves(comparison: Comparison, key: str, scale: float, label: str) -> Itera
             panels[0].set_ylim(panels[0].get_ylim())
         for axes, cell, look in unfinished:
             _thread(axes, cell, key, scale, look)
-        yield _legend(figure, looks)
+        yield _finish(figure, looks)
 
 
 def _band(axes: Axes, seeds: list[dict[int, float]], look: dict[str, Any]) -> None:
@@ -144,4 +147,4 @@ def _against(key: str, values: list[Any], rows: Sequence[Row], looks: Looks) -> 
         axes.set_xlim(-0.4, len(values) - 0.6)
         axes.yaxis.set_major_locator(ticks())
         axes.grid(axis="y")
-    return _legend(figure, looks)
+    return _finish(figure, looks)
