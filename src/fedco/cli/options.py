@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -37,6 +38,7 @@ FLAGS = {
     "executor": ("NAME", "local"),
 }
 Command = Callable[..., None]
+ConfigFile = Annotated[Path | None, typer.Argument(metavar="CONFIG.toml", help="Settings, over which flags win")]
 
 
 def run_flags(*only: str, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:

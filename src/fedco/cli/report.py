@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedco.cli.options import run_flags
+from fedco.cli.options import ConfigFile, run_flags
 
 
 def report(
@@ -19,7 +19,7 @@ def report(
 
 @run_flags("data", "partition", "clients", "alpha", "validation", "seed", "set")
 def partition(
-    config: Annotated[Path | None, typer.Argument(metavar="CONFIG.toml", help="Settings, over which flags win")] = None,
+    config: ConfigFile = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also write a page, its figures as PDF and the counts as CSV")
     ] = None,

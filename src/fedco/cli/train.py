@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedco.cli.options import run_flags
+from fedco.cli.options import ConfigFile, run_flags
 
 if TYPE_CHECKING:
     from fedco.records import Result
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @run_flags()
 def run(
-    config: Annotated[Path | None, typer.Argument(metavar="CONFIG.toml", help="Settings, over which flags win")] = None,
+    config: ConfigFile = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder. Default: runs/001, runs/002, ...")
     ] = None,
@@ -35,4 +35,4 @@ def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], *, settings: 
 
 
 def _conclude(result: "Result") -> None:
-    print(f"Test accuracy {result.test_accuracy:.2%}. The model and report.html are in {result.folder}")
+    print(f"Test accuracy {result.test_accuracy:.2%}. The results are in {result.folder}")
