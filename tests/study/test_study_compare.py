@@ -249,3 +249,19 @@ def test_tuning_does_not_depend_on_the_test_labels(compare, tmp_path):
     first, second = (compare(data=d, tune=3, out=tmp_path / str(n)).cells[0] for n, d in enumerate((data, wrong)))
     assert first.tuned == second.tuned != {"lr": 0.01}
     assert first.summary["test_accuracy"] > second.summary["test_accuracy"]
+
+
+def test_a_dataset_is_read_once_for_all_cells(compare):
+    class Noisy(torch.utils.data.Dataset):
+        reads = 0
+
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            Noisy.reads += 1
+            return torch.randn(3) + index % 2, index % 2
+
+    comparison = compare(data=Noisy(), methods="fedavg,fedprox", seeds=2)
+    assert [cell.status for cell in comparison.cells] == ["finished"] * 4
+    assert Noisy.reads < 2 * 200

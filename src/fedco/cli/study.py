@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedco.cli import train
-from fedco.cli.options import assignment, run_flags, typed
+from fedco.cli.options import ConfigFile, assignment, run_flags, typed
 from fedco.errors import RunError
 
 if TYPE_CHECKING:
@@ -18,9 +18,7 @@ _OUT = typer.Option(metavar="DIR", help="The folder to make or extend. Default: 
 
 @run_flags(without=("method",))
 def compare(
-    config: Annotated[
-        Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings of every cell, over which flags win")
-    ] = None,
+    config: ConfigFile = None,
     methods: Annotated[str | None, typer.Option(metavar="A,B,...", help="See `fedco methods`")] = None,
     seeds: Annotated[int | None, typer.Option(metavar="N", help="Seeds, counted from --seed. Default: 3")] = None,
     out: Annotated[Path | None, _OUT] = None,
@@ -51,7 +49,7 @@ def compare(
 
 @run_flags(without=("method",))
 def reproduce(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Without one, list the experiments")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Without one, list the experiments")] = None,
     scale: Annotated[
         str | None, typer.Option(metavar="small|full", help="Default: small, which fits two cores")
     ] = None,

@@ -26,6 +26,8 @@ def locate(text: str) -> str:
 
 def load(source: object, listener: Listener) -> Data:
     """Read a name, a path, or arrays or Datasets in memory."""
+    if isinstance(source, Data):
+        return source
     try:
         data, notes = _load(source, listener)
     except MemoryError:

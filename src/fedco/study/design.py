@@ -51,6 +51,8 @@ def _cells(grid: Grid, listener: Listener) -> Iterator[Entry]:
     for seed in plan.seeds:
         for point in grid.points():
             job = jobs.plan(*grid.configure(plan.baseline, seed, point), listener)
+            if "data" in grid.objects:
+                grid.objects["data"] = job.data  # a Dataset is slow to read, and may never give the same rows twice
             listener = Listener()  # the data's notes and progress are wanted once
             shared = {key: value for key, value in flatten(job.config).items() if key not in _NO_EFFECT}
             shared["data"] = job.data.fingerprint
