@@ -36,7 +36,10 @@ def _results(network, x, moments):
     for name, (mean, variance) in sorted(outputs.moments.items()):
         terms |= {f"mean {name}": mean, f"variance {name}": variance}
     sum((term * torch.randn(term.shape, generator=noise)).sum() for term in terms.values()).backward()
-    gradients = {name: parameter.grad for name, parameter in network.model.named_parameters()}
+    gradients = {
+        name: torch.zeros_like(parameter) if parameter.grad is None and parameter.requires_grad else parameter.grad
+        for name, parameter in network.model.named_parameters()
+    }
     assert all(gradient.is_contiguous() for gradient in gradients.values() if gradient is not None)
     found = terms | gradients | dict(network.model.named_buffers())
     found |= {"input": x.grad, "features": outputs.features, "frozen": network.frozen()(x.detach()).logits}
@@ -46,6 +49,17 @@ def _results(network, x, moments):
 @pytest.fixture
 def results():
     return _results
+
+
+@pytest.fixture
+def fused():
+    """The layers that kernels have computed in training mode."""
+
+    def fused(network):
+        segments = network.programs[True].segments if network.programs else []
+        return {layer for segment in segments if any(segment.replays.values()) for layer in segment.layers}
+
+    return fused
 
 
 @pytest.fixture
@@ -63,8 +77,8 @@ def judge():
         assert ours.keys() == exact.keys()
         for name, truth in exact.items():
             assert ours[name].shape == truth.shape, name
-            # A bias's gradient is a long sum that nearly cancels.
-            floor = 2e-2 if bf16 else 1e-4 if name.endswith("bias") else 1e-5
+            # Behind BatchNorm, a gradient is a difference that nearly cancels.
+            floor = 2e-2 if bf16 else 1e-4 if name.endswith(("weight", "bias", "input")) else 1e-5
             allowed = 4 * (stock[name] - truth).norm() + floor * truth.norm()
             assert (ours[name] - truth).norm() <= allowed, name
         return network

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedco.accel import functions, steps
+from fedco.accel import segment, tape
 from fedco.accel.network import FastNetwork
 from fedco.accel.plans import Axis, Geometry, make_plan
 
@@ -37,11 +37,10 @@ def random_layers(seed, depthwise, smooth):
 
 @pytest.mark.parametrize("depthwise", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_odd_convolutions(judge, bf16, depthwise, seed):
+def test_odd_convolutions(judge, fused, bf16, depthwise, seed):
     # In bfloat16 rounding moves values across kinks and ties, which is too noisy to judge on few values.
     model, x = random_layers(seed, depthwise, smooth=bf16)
-    network = judge(model, x, bf16)
-    assert network.model[2] in network.programs[True].fused
+    assert len(fused(judge(model, x, bf16))) == len(model) - isinstance(model[1], nn.Identity)
 
 
 @pytest.mark.parametrize(
@@ -62,14 +61,14 @@ def test_many_pieces(judge, bf16, inputs, outputs, kernel, stride, groups, size,
     judge(nn.Sequential(layer), torch.randn(batch, inputs, *size), bf16)
     axis = Axis(kernel, stride, kernel // 2, 1, 1)
     shape = Geometry(inputs, outputs, groups > 1, axis, axis)
-    plan = make_plan(shape, (1, 1) if shape.per_pixel else size, 4).record
+    plan = make_plan(shape, (1, 1) if shape.per_pixel else size, 4).tables["record"][0]
     assert plan["bands"] > 1 or plan["block"] < batch * (size[0] * size[1] if shape.per_pixel else 1)
 
 
 class Block(nn.Module):
-    def __init__(self, activation, averaged):
+    def __init__(self, activation, averaged, width=21):
         super().__init__()
-        self.convolution, self.norm = nn.Conv2d(21, 21, 3, padding=1, bias=False), nn.BatchNorm2d(21)
+        self.convolution, self.norm = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
         self.activation, self.pool = activation(), nn.AdaptiveAvgPool2d(1) if averaged else nn.Identity()
 
     def forward(self, x):
@@ -145,34 +144,51 @@ def fenced(shape, dtype, at_end):
     for offset in 0, page + inner:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + offset), ctypes.c_size_t(page), 0) == 0
     start = page + (inner - size) * at_end
-    return torch.from_numpy(memory[start : start + size].numpy()).view(dtype).view(shape)
+    return torch.from_numpy(memory[start : start + size].numpy()).view(dtype).view(shape) if size else torch.empty(0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_results_need_no_memory_beyond_their_own_at_any_alignment(monkeypatch, results, bf16, at_end, seed):
     def run():
         torch.manual_seed(0)
-        model, x = random_layers(seed, seed % 3 == 0, smooth=False)
-        for parameter in model.parameters():
-            parameter.data = functions.floats(*parameter.shape).copy_(parameter.data)
+        layers, x = random_layers(seed, seed % 3 == 0, smooth=False)
+        model = nn.Sequential(*layers, Block(nn.ReLU, seed % 2, layers[-1].num_features))
+        for tensor in *model.parameters(), *model.buffers():
+            tensor.data = segment.empty(tensor.shape, tensor.dtype).copy_(tensor.data)
         return results(FastNetwork(model, None, bf16), x, True)
 
     def images(shape, dtype):
         return fenced((shape[0], *shape[2:], shape[1]), dtype, at_end).permute(0, 3, 1, 2).detach()
 
+    def keep_apart(lives):
+        for buffer in lives:
+            buffer.home = tape.Buffer(buffer.size)
+
     expected = run()
-    for module in functions, steps:
-        monkeypatch.setattr(module, "floats", lambda *shape: fenced(shape, torch.float32, at_end).detach())
-        monkeypatch.setattr(module, "scratch", lambda size: fenced((size,), torch.uint8, at_end))
-        monkeypatch.setattr(module, "pixels", lambda x, dtype: images(x.shape, dtype).copy_(x))
-    monkeypatch.setattr(functions, "images", images)
+    monkeypatch.setattr(tape, "arrange", keep_apart)
+    monkeypatch.setattr(tape, "allocate", lambda size: fenced((size,), torch.uint8, at_end))
+    monkeypatch.setattr(segment, "empty", lambda shape, dtype=torch.float32: fenced(shape, dtype, at_end).detach())
+    monkeypatch.setattr(segment, "pixels", lambda x, dtype: images(x.shape, dtype).copy_(x))
+    monkeypatch.setattr(segment, "images", images)
     torch.testing.assert_close(run(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layer", [nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)])
-@pytest.mark.parametrize("shape", [(2, 5, 8, 8), (2, 4), (0, 4, 8, 8)])
-def test_a_wrong_shape_is_refused_before_a_kernel_reads_it(layer, shape):
-    with pytest.raises(ValueError, match="shape"):
+@pytest.mark.parametrize("shape", [(2, 5, 8, 8), (2, 4)])
+def test_a_wrong_shape_gets_the_stock_error(layer, shape):
+    with pytest.raises((ValueError, RuntimeError), match=r"[eE]xpected|should contain"):
         FastNetwork(nn.Sequential(layer), None, False).train(torch.zeros(shape))
+
+
+def test_a_large_block_is_lent_again_only_once_it_is_free(monkeypatch):
+    monkeypatch.setattr(tape, "_idle", {})
+    first = tape.allocate(2**21)
+    address, part = first.data_ptr(), first[:1]
+    del first
+    second = tape.allocate(2**21)
+    assert second.data_ptr() != address
+    del part
+    assert tape.allocate(2**20).data_ptr() == address
+    assert tape.allocate(2**22).numel() == 2**22

@@ -31,7 +31,7 @@ def _results(network: FastNetwork, x: Tensor, training: bool) -> list[Tensor]:
     try:
         with undone(model), _NoDropout():
             outputs = network.train(x.clone()) if training else network.frozen()(x.clone())
-        after = [buffer.detach().flatten().float() for buffer in model.buffers()]
+            after = [buffer.detach().flatten().float() for buffer in model.buffers()]
         results = [outputs.logits, outputs.features, torch.cat(after) if after else None]
         return [result.detach() for result in results if result is not None]
     finally:

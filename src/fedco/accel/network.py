@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fedco.accel.kernels.simd import HAS_BF16
 from fedco.accel.patterns import hooked
-from fedco.accel.rewrite import Rewriter
-from fedco.accel.steps import Pass
+from fedco.accel.rewrite import Rewrite
+from fedco.accel.segment import Pass, Segment
 from fedco.accel.tracing import Holder, trace, undone
 from fedco.models.network import Moments, Network, watch_norms
 
@@ -26,7 +25,7 @@ class Program:
     """How a model runs in one mode."""
 
     graphs: dict[nn.Module, Callable[[Tensor], Any]] = field(default_factory=dict)
-    fused: set[nn.Module] = field(default_factory=set)
+    segments: list[Segment] = field(default_factory=list)
     stock: set[nn.Module] = field(default_factory=set)
     """Modules that may be called as they are."""
     opaque: bool = False
@@ -56,18 +55,17 @@ class FastNetwork(Network):
     def __init__(self, model: nn.Module, head: str | None, bf16: bool) -> None:
         # Without the processor's support, bfloat16 would only be slower.
         super().__init__(model, head, bf16 and HAS_BF16)
-        self.state = Pass()
+        self.state = Pass({module: name for name, module in model.named_modules()})
         self.programs: dict[bool, Program] = {}
         """By training mode. Without them the network is stock."""
-        names = {module: name for name, module in model.named_modules()}
         with undone(model):
             for training in False, True:
                 model.train(training)
                 self.programs[training] = Program(opaque=hooked(model))
-                self._rewrite(model, self.programs[training], names)
+                self._rewrite(model, self.programs[training])
         self._watched = {name: layer for name, layer in self.norms.items() if layer in self.programs[True].stock}
 
-    def _rewrite(self, module: nn.Module, program: Program, names: dict[nn.Module, str]) -> None:
+    def _rewrite(self, module: nn.Module, program: Program) -> None:
         holder = Holder(module)
         try:
             traced = trace(holder)
@@ -78,16 +76,15 @@ class FastNetwork(Network):
             program.stock.update(module.modules())
             rest = _parts(module)
         else:
-            rewriter = Rewriter(holder, self.state, names)
-            graph = rewriter.rewrite(traced)
-            program.graphs[module] = fx.GraphModule(holder, graph).forward
-            program.fused |= rewriter.fused
-            program.stock.update(inner for layer in rewriter.called for inner in layer.modules())
-            rest = [layer for layer in rewriter.called if hooked(layer) and not self._only_taps(layer)]
+            rewrite = Rewrite(holder, traced, self.state)
+            program.graphs[module] = fx.GraphModule(holder, rewrite.graph).forward
+            program.segments += rewrite.segments
+            program.stock.update(inner for layer in rewrite.stock for inner in layer.modules())
+            rest = [layer for layer in rewrite.stock if hooked(layer) and not self._only_taps(layer)]
             program.opaque |= bool(rest)
         for part in rest:
             if has_images(part) and any(part.children()) and part not in program.graphs:
-                self._rewrite(part, program, names)
+                self._rewrite(part, program)
 
     def _only_taps(self, layer: nn.Module) -> bool:
         hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
@@ -96,17 +93,17 @@ class FastNetwork(Network):
     def _training(self, x: Tensor, moments: Moments | None) -> Tensor:
         if not self.programs:
             return super()._training(x, moments)
-        self.state.dtype, self.state.moments, self.state.kept = _dtype(self.bf16), moments, None
+        self.state.bf16, self.state.moments, self.state.kept = self.bf16, moments, None
         with watch_norms(self._watched, moments):
             return self._run(self.programs[True], x)
 
     def _frozen(self, bf16: bool) -> Callable[[Tensor], Tensor]:
         if not self.programs:
             return super()._frozen(bf16)
-        kept: dict[object, Tensor] = {}
+        kept: dict[Any, Any] = {}
 
         def forward(x: Tensor) -> Tensor:
-            self.state.dtype, self.state.moments, self.state.kept = _dtype(bf16), None, kept
+            self.state.bf16, self.state.moments, self.state.kept = bf16, None, kept
             return self._run(self.programs[False], x)
 
         return forward
@@ -130,7 +127,3 @@ def _parts(module: nn.Module) -> list[nn.Module]:
     return [
         part for child in module.children() for part in (_parts(child) if isinstance(child, containers) else [child])
     ]
-
-
-def _dtype(bf16: bool) -> torch.dtype:
-    return torch.bfloat16 if bf16 else torch.float32

@@ -18,6 +18,8 @@ _ACTIVATIONS: dict[Any, Activation] = {
     **dict.fromkeys([nn.Hardswish, functional.hardswish], (HARD_SWISH, 0.0, 0.0)),
     **dict.fromkeys([nn.SiLU, functional.silu], (SILU, 0.0, 0.0)),
 }
+_DTYPES = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], torch.float32)
+_DTYPES["num_batches_tracked"] = torch.int64
 _POOL_DEFAULTS = {
     "kernel_size": None,
     "stride": None,
@@ -38,19 +40,30 @@ def _pair(value: Any) -> Any:
     return tuple(value) if isinstance(value, tuple | list) else (value, value)
 
 
+def reader(node: fx.Node) -> fx.Node | None:
+    """The node's only user, if it has just one."""
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 class Patterns:
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
+        self.root = root
         self.modules = dict(root.named_modules(remove_duplicate=False))
+        self._kinds = {node: self._kind(node) for node in graph.nodes}
 
     def layer(self, node: fx.Node) -> Any:
         return self.modules[str(node.target)] if node.op == "call_module" else None
 
     def kind(self, node: fx.Node) -> Any:
         """The exact class, function or method name that a node calls on its first argument."""
+        return self._kinds[node]
+
+    def _kind(self, node: fx.Node) -> Any:
         if not node.args or not isinstance(node.args[0], fx.Node):
             return None
         if (layer := self.layer(node)) is not None:
-            plain = all(tensor.dtype == torch.float32 and tensor.is_cpu for tensor in layer.parameters())
+            tensors = [*layer._parameters.items(), *layer._buffers.items()]
+            plain = all(tensor is None or tensor.dtype == _DTYPES.get(name) for name, tensor in tensors)
             return type(layer) if plain and not hooked(layer) else None
         return node.target if node.op in ("call_function", "call_method") else None
 
@@ -64,10 +77,11 @@ class Patterns:
         return self.kind(node) is nn.BatchNorm2d
 
     def is_linear(self, node: fx.Node) -> bool:
-        return type(self.layer(node)) is nn.Linear and len(node.args) == 1
+        return type(self.layer(node)) is nn.Linear and len(node.args) == len(node.all_input_nodes) == 1
 
     def is_sum(self, node: fx.Node) -> bool:
-        return self.kind(node) in (operator.add, torch.add, "add") and len(node.args) == 2 and not node.kwargs
+        nodes = [isinstance(x, fx.Node) for x in node.args] == [True, True]
+        return self.kind(node) in (operator.add, torch.add, "add") and nodes and not node.kwargs
 
     def activation(self, node: fx.Node) -> Activation | None:
         return _ACTIVATIONS.get(self.kind(node))
@@ -85,6 +99,13 @@ class Patterns:
         tiles = _pair(options["stride"] or window) == window and not options["ceil_mode"]
         plain = (_pair(options["padding"]), _pair(options["dilation"])) == ((0, 0), (1, 1))
         return window if fixed and tiles and plain and not options["return_indices"] else None
+
+    def pool_after(self, node: fx.Node) -> fx.Node | None:
+        """The pool that a convolution can take in. A clamp keeps the order of values, so one may come between."""
+        after = reader(node) if self.is_convolution(node) else None
+        if after and (activation := self.activation(after)) and activation[0] == CLAMP:
+            after = reader(after)
+        return after if after and self.pool(after) else None
 
     def is_global_mean(self, node: fx.Node) -> bool:
         if self.kind(node) is nn.AdaptiveAvgPool2d:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedco.accel.kernels.convolution import PLAN
 from fedco.accel.kernels.matrix import LANEWISE, PANEL, PATCHES, product_table
 from fedco.accel.kernels.simd import LANES
 from fedco.accel.kernels.tiles import FILTER, PATCH, TILE_VECTORS
@@ -68,7 +69,7 @@ class _Piece:
         """Where the windows start whose gradients come from the output."""
 
     def phase(self, phase: int) -> tuple[Any, Any, Any]:
-        """With a stride, each class of input lines meets its own taps: the lines, the taps, and the raw lines' offsets."""
+        """With a stride, each class of input lines meets its own taps. Gives lines, taps and offsets of raw lines."""
         axis = self.axis
         distance = phase + axis.padding - np.arange(axis.kernel) * axis.dilation
         taps = np.flatnonzero(distance % axis.stride == 0)[::-1]
@@ -76,12 +77,12 @@ class _Piece:
 
 
 class Plan(NamedTuple):
-    record: Any
-    """What the kernels read. Fields that end in `_at` are offsets into the scratch memory."""
+    address: int
+    """Of the record that the kernels read."""
     work: Any
     """A value of the type of the product's operands."""
     tables: dict[str, Any]
-    """Kept alive, since the record holds their addresses."""
+    """With the record, kept alive for their addresses."""
     forward_bytes: int
     backward_bytes: int
     packed_bytes: int
@@ -111,11 +112,6 @@ def _lay_out(fields: dict[str, int], start: int, **sizes: int) -> int:
         fields[f"{name}_at"] = start
         start += round_up(size, 64)
     return start
-
-
-def _record(fields: dict[str, int], tables: dict[str, Any]) -> Any:
-    fields = fields | {name: table.ctypes.data for name, table in tables.items()}
-    return np.array([tuple(fields.values())], [(name, np.int64) for name in fields])[0]
 
 
 def _divide(shape: Geometry, size: Pair, itemsize: int) -> tuple[int, int]:
@@ -283,8 +279,10 @@ def make_plan(shape: Geometry, size: Pair, itemsize: int) -> Plan:
     )
     packed_bytes = fields["paired_weights"] + 4 * layout.words(shape.inputs) * layout.taps * filter_row
     tables = layout.tables()
+    fields |= {name: table.ctypes.data for name, table in tables.items()}
+    tables["record"] = np.array([tuple(fields[name] for name in PLAN.names or ())], PLAN)
     return Plan(
-        _record(fields, tables),
+        tables["record"].ctypes.data,
         np.uint16(0) if paired else np.float32(0),
         tables,
         forward_bytes,

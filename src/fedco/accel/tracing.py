@@ -14,7 +14,7 @@ from torch.autograd import Function
 
 from fedco.accel.patterns import hooked
 
-_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
+_PLUMBING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 
 class Untraceable(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedco.accel.kernels.matrix import F32
+from fedco.accel.kernels.matrix import COUNT, F32
 from fedco.accel.kernels.simd import (
     LANES,
     accumulate,
@@ -243,33 +243,40 @@ def write_sums(sums: Any, channels: int, target: Any) -> None:
 
 
 @routine
-def norm_gradients(sums: Any, affine: Any, channels: int, target: Any) -> None:
-    """Rows for BatchNorm's mean, variance, weight and bias."""
-    if given(affine):
-        for c in range(channels):
-            plain, centred = sums[c], sums[whole(channels) + c]
-            scale, inverse = affine[c], affine[3 * channels + c]
-            target[c] = -scale * plain
-            target[channels + c] = -0.5 * scale * inverse * inverse * centred
-            target[2 * channels + c] = inverse * centred
-            target[3 * channels + c] = plain
+def norm_gradients(sums: Any, affine: Any, channels: int, addresses: tuple[int, int, int]) -> None:
+    """Add to the gradient of the moments, and write those of BatchNorm's weight and bias, where each is wanted."""
+    dmoments, dweight, dbias = at(addresses[0], F32), at(addresses[1], F32), at(addresses[2], F32)
+    for c in range(channels if given(affine) else 0):
+        plain, centred = sums[c], sums[whole(channels) + c]
+        scale, inverse = affine[c], affine[3 * channels + c]
+        if given(dmoments):
+            dmoments[c] -= scale * plain
+            dmoments[channels + c] -= 0.5 * scale * inverse * inverse * centred
+        if given(dweight):
+            dweight[c] = inverse * centred
+        if given(dbias):
+            dbias[c] = plain
 
 
 @kernel
 def prepare_norm(channels: int, pixels: int, eps: float, momentum: float, addresses: Any) -> None:
-    """Fill the `affine` table from a batch's moments, which move the running statistics, or else from those."""
+    """Fill the `affine` table from a batch's moments, which move the running statistics, or else from those.
+
+    A negative `momentum` asks for the plain average of all batches.
+    """
     moments, affine = at(addresses[0], F32), at(addresses[1], F32)
     weight, bias = at(addresses[2], F32), at(addresses[3], F32)
-    running_mean, running_variance = at(addresses[4], F32), at(addresses[5], F32)
+    running_mean, running_variance, batches = at(addresses[4], F32), at(addresses[5], F32), at(addresses[6], COUNT)
     mean, variance = (moments, skip(moments, channels)) if given(moments) else (running_mean, running_variance)
     for c in range(channels):
         inverse = 1 / np.sqrt(variance[c] + eps)
-        scale = inverse * weight[c] if given(weight) else inverse
-        affine[c] = scale
+        affine[c] = inverse * weight[c] if given(weight) else inverse
         affine[channels + c] = (bias[c] if given(bias) else 0.0) - mean[c] * affine[c]
         affine[2 * channels + c] = mean[c]
         affine[3 * channels + c] = inverse
-    if given(moments) and given(running_mean):
+    if given(moments) and given(batches):
+        batches[0] += 1
+        rate = 1 / batches[0] if momentum < 0 else momentum
         for c in range(channels):
-            running_mean[c] += momentum * (mean[c] - running_mean[c])
-            running_variance[c] += momentum * (variance[c] * pixels / (pixels - 1.0) - running_variance[c])
+            running_mean[c] += rate * (mean[c] - running_mean[c])
+            running_variance[c] += rate * (variance[c] * pixels / (pixels - 1.0) - running_variance[c])

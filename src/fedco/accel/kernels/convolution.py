@@ -6,11 +6,25 @@ A piece is a block of images, or a band of their rows. A depthwise layer also ta
 
 from typing import Any
 
+import numpy as np
+
 from fedco.accel.kernels import channels as per_channel
 from fedco.accel.kernels.channels import Activation, whole, width_of
 from fedco.accel.kernels.matrix import BYTE, F32, F64, INDEX, NO, as_words, following, multiply, transpose
-from fedco.accel.kernels.simd import LANES, at, clear, per_word, skip
+from fedco.accel.kernels.simd import LANES, at, clear, per_word, record_reader, skip
 from fedco.jit import inlined, kernel, routine
+
+_FIELDS = """
+    inputs outputs depthwise taps depth window phases block together bands slabs staged_size raw_size paired_weights
+    input_height input_width input_band input_reach input_above
+    output_height output_width output_band output_reach output_above
+    places raw_places forward weight_gradient input_gradient
+    forward_zeros backward_zeros output_sums_at input_sums_at pivots_at panel_at weights_at totals_at
+    staged_at dstaged_at paired_staged_at raw_at draw_at paired_draw_at
+"""
+PLAN = np.dtype([(name, np.int64) for name in _FIELDS.split()])
+"""Fields that end in `_at` are offsets into the scratch memory."""
+_plan = record_reader(PLAN)
 
 
 @inlined
@@ -63,15 +77,17 @@ def _unfinish(plan: Any, piece: Any, output: Any, draw: Any, sums: Any) -> None:
 
 
 @kernel
-def pack(work: Any, plan: Any, weight: int, packed: int) -> None:
+def pack(work: Any, address: int, addresses: Any) -> None:
     """Weights as inputs × taps × outputs, and after them, in bfloat16, the same with inputs in pairs."""
+    plan, (weight, packed) = _plan(address), addresses
     width = whole(plan.outputs)
     transpose(at(weight, F32), plan.outputs, plan.depth, plan.depth, at(packed, work), width)
     as_words(work, at(packed, work), plan.inputs, plan.taps * width, at(packed + plan.paired_weights, F32))
 
 
 @kernel
-def forward(like: Any, work: Any, plan: Any, batch: int, activation: Activation, addresses: Any) -> None:
+def forward(like: Any, work: Any, address: int, batch: int, activation: Activation, addresses: Any) -> None:
+    plan = _plan(address)
     scratch, x, affine, packed, bias, y, choices, moments = addresses
     staged, raw = at(scratch + plan.staged_at, work), at(scratch + plan.raw_at, F32)
     sums, pivots = at(scratch + plan.output_sums_at, F64), at(scratch + plan.pivots_at, F32)
@@ -99,8 +115,10 @@ def forward(like: Any, work: Any, plan: Any, batch: int, activation: Activation,
 
 
 @kernel
-def backward(like: Any, work: Any, plan: Any, batch: int, activation: Activation, addresses: Any) -> None:
-    scratch, x, affine, packed, y, choices, moments, dy, dmoments, dx, dnorm, dweight, dbias = addresses
+def backward(like: Any, work: Any, address: int, batch: int, activation: Activation, addresses: Any) -> None:
+    plan = _plan(address)
+    scratch, x, affine, packed, y, choices, moments, dy, dmoments, dx = addresses[:10]
+    dnorm, (dweight, dbias) = addresses[10:13], addresses[13:]
     staged, draw = at(scratch + plan.staged_at, work), at(scratch + plan.draw_at, work)
     dstaged, totals = at(scratch + plan.dstaged_at, F32), at(scratch + plan.totals_at, F32)
     input_sums, output_sums = at(scratch + plan.input_sums_at, F64), at(scratch + plan.output_sums_at, F64)
@@ -137,7 +155,7 @@ def backward(like: Any, work: Any, plan: Any, batch: int, activation: Activation
                     done = ((first + image) * plan.input_height + row) * plan.input_width
                     pixels = min(plan.together, images - image) * rows * plan.input_width
                     per_channel.unstage(gradient, done, pixels, span, activation, source)
-    per_channel.norm_gradients(input_sums, at(affine, F32), plan.inputs, at(dnorm, F32))
+    per_channel.norm_gradients(input_sums, at(affine, F32), plan.inputs, dnorm)
     per_channel.write_sums(output_sums, plan.outputs, at(dbias, F32))
     if dweight:
         transpose(totals, plan.depth, plan.outputs, whole(plan.outputs), at(dweight, F32), plan.depth)

@@ -16,7 +16,7 @@ from fedco.accel.kernels.simd import I16, I64, LANES, WORDS, at, load, skip, sto
 from fedco.accel.kernels.tiles import PIXEL_ROWS, TAP_ROWS, TILE_ROWS, TILE_VECTORS, dense_tile, lanewise_tile
 from fedco.jit import inlined, routine
 
-F32, F64, INDEX, BYTE = np.float32(0), np.float64(0), np.int32(0), np.uint8(0)
+F32, F64, COUNT, INDEX, BYTE = np.float32(0), np.float64(0), np.int64(0), np.int32(0), np.uint8(0)
 NO = np.False_
 """A literal `False` would compile a routine a second time."""
 PANEL = 480 * LANES

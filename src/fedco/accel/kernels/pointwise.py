@@ -3,61 +3,65 @@
 from typing import Any
 
 from fedco.accel.kernels import channels as per_channel
-from fedco.accel.kernels.channels import RUN, Activation, activate, constants, run, through, whole
+from fedco.accel.kernels.channels import RUN, Activation, activate, constants, run, through, upcoming, whole
 from fedco.accel.kernels.matrix import F32, F64
-from fedco.accel.kernels.simd import LANES, accumulate, at, fma, load, prefetch, skip, splat, store
+from fedco.accel.kernels.simd import LANES, accumulate, at, clear, fma, load, prefetch, splat, store
 from fedco.jit import kernel
 
 
 @kernel
-def forward(like: Any, shape: tuple[int, int, int], activation: Activation, addresses: Any) -> None:
-    """Writes `y`, or else adds each image's mean to `means`."""
-    x, affine, residual, y, means = addresses
+def forward(like: Any, shape: tuple[int, int, int], activation: Activation, averaged: bool, addresses: Any) -> None:
+    totals, x, affine, residual, y = addresses
     batch, pixels, channels = shape
     for image in range(batch):
         end = (image + 1) * pixels
+        clear(at(totals, F32), whole(channels) * averaged)
         for first in range(image * pixels, end, RUN):
             for c in range(0, channels, LANES):
-                count = channels - c
+                count, ahead = channels - c, upcoming(first, end, c, (0, channels, channels))
                 scale, shift, _ = constants(at(affine, F32), c, channels)
                 total = splat(0.0)
                 for p in run(first, end):
                     i = p * channels + c
-                    prefetch(at(x, like), i + RUN * channels)
+                    prefetch(at(x, like), ahead + p * LANES)
                     z = fma(load(at(x, like), i, count), scale, shift)
                     if residual:
+                        prefetch(at(residual, like), ahead + p * LANES)
                         z += load(at(residual, like), i, count)
-                    value = activate(z, activation)
-                    total += value
-                    if y:
-                        store(at(y, like), i, count, value)
-                if means:
-                    mean = skip(at(means, F32), image * channels)
-                    store(mean, c, count, fma(total, 1 / pixels, load(mean, c, count)))
+                    if averaged:
+                        total += activate(z, activation)
+                    else:
+                        prefetch(at(y, like), ahead + p * LANES)
+                        store(at(y, like), i, count, activate(z, activation))
+                if averaged:
+                    total = store(at(totals, F32), c, LANES, total + load(at(totals, F32), c, LANES))
+                    store(at(y, like), image * channels + c, count, total * (1 / pixels))
 
 
 @kernel
-def backward(like: Any, shape: tuple[int, int, int], activation: Activation, addresses: Any) -> None:
-    x, affine, residual, dy, dmeans, dx, dresidual, dnorm, sums = addresses
+def backward(like: Any, shape: tuple[int, int, int], activation: Activation, averaged: bool, addresses: Any) -> None:
+    sums, x, affine, residual, dy, dx, dresidual = addresses[:7]
     batch, pixels, channels = shape
+    clear(at(sums, F64), 2 * whole(channels))
     for image in range(batch):
         end = (image + 1) * pixels
         for first in range(image * pixels, end, RUN):
             for c in range(0, channels, LANES):
-                count = channels - c
+                count, ahead = channels - c, upcoming(first, end, c, (0, channels, channels))
                 scale, shift, mean = constants(at(affine, F32), c, channels)
                 plain = centred = gradient = splat(0.0)
-                if dmeans:
-                    gradient = load(at(dmeans, F32), image * channels + c, count) * (1 / pixels)
+                if averaged:
+                    gradient = load(at(dy, like), image * channels + c, count) * (1 / pixels)
                 for p in run(first, end):
                     i = p * channels + c
-                    prefetch(at(x, like), i + RUN * channels)
+                    prefetch(at(x, like), ahead + p * LANES)
+                    prefetch(at(dx, like), ahead + p * LANES)
                     value = load(at(x, like), i, count)
                     z = fma(value, scale, shift)
                     if residual:
                         z += load(at(residual, like), i, count)
-                    if dy:
-                        prefetch(at(dy, like), i + RUN * channels)
+                    if not averaged:
+                        prefetch(at(dy, like), ahead + p * LANES)
                         gradient = load(at(dy, like), i, count)
                     dz = through(gradient, z, activation)
                     store(at(dx, like), i, count, dz * scale)
@@ -67,13 +71,14 @@ def backward(like: Any, shape: tuple[int, int, int], activation: Activation, add
                     centred += dz * (value - mean)
                 accumulate(at(sums, F64), c, plain)
                 accumulate(at(sums, F64), whole(channels) + c, centred)
-    per_channel.norm_gradients(at(sums, F64), at(affine, F32), channels, at(dnorm, F32))
+    per_channel.norm_gradients(at(sums, F64), at(affine, F32), channels, addresses[7:])
 
 
 @kernel
 def measure(like: Any, pixels: int, channels: int, addresses: Any) -> None:
-    """The moments of a tensor that no kernel produced."""
-    x, moments, sums = at(addresses[0], like), at(addresses[1], F32), at(addresses[2], F64)
+    """The moments of a tensor that no convolution has just produced."""
+    sums, x, moments = at(addresses[0], F64), at(addresses[1], like), at(addresses[2], F32)
+    clear(sums, 2 * whole(channels))
     for first in range(0, pixels, RUN):
         for c in range(0, channels, LANES):
             count = channels - c

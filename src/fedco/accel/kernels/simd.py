@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -256,6 +256,16 @@ def at(typing: Any, address: Any, like: Any) -> Any:
         return convert(values[0], context.get_value_type(result))
 
     return result(address, like), emit
+
+
+def record_reader(dtype: Any) -> Any:
+    """An intrinsic that gives the record at an address, which Python passes far more quickly than the record."""
+    record = from_dtype(dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(record))
+
+    return intrinsic(lambda typing, address: (record(types.int64), emit))
 
 
 @intrinsic

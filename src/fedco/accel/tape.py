@@ -1,0 +1,113 @@
+"""A list of kernel calls that is laid out once and replayed.
+
+Python that runs between two kernels finds its caches emptied, and would take a fifth of a step.
+"""
+
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedco.accel.plans import round_up
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    size: int = 0
+    """In bytes. Without one, the caller of the tape brings a tensor."""
+    home: "Buffer | None" = None
+    """The buffer that this one is a part of."""
+    offset: int = 0
+
+
+Memory = dict[Buffer, Tensor]
+
+
+_POOLED = 2**20
+_idle: dict[int, Any] = {}
+
+
+def allocate(size: int) -> Tensor:
+    """Large blocks are kept for reuse. The C library may return them to the system, and every page faults again."""
+    if size < _POOLED:
+        return torch.empty(size, dtype=torch.uint8)
+    block = None
+    for key, candidate in sorted(_idle.items(), key=lambda item: item[1].size):
+        block = key
+        if candidate.size >= size + 64:
+            break
+    # Where none is large enough, the largest gives way to a new one.
+    memory = _idle.pop(block or 0, None)
+    if memory is None or memory.size < size + 64:
+        memory = np.empty(size + 64, np.uint8)
+    lent = memory[-memory.ctypes.data % 64 :][:size]
+    weakref.finalize(lent, _idle.__setitem__, id(memory), memory).atexit = False
+    return torch.from_numpy(lent)
+
+
+def arrange(lives: dict[Buffer, tuple[int, float]]) -> None:
+    """House buffers, which come in the order of their first use, so that those in use together do not overlap."""
+    home = Buffer()
+    for buffer, (_, last) in lives.items():
+        if last == torch.inf:
+            buffer.home, buffer.offset = home, home.size
+            home.size += round_up(buffer.size, 64)
+    floor = home.size
+    alive: list[Buffer] = []
+    for buffer, (first, last) in lives.items():
+        if last == torch.inf:
+            continue
+        alive = sorted((other for other in alive if lives[other][1] >= first), key=lambda other: other.offset)
+        buffer.home, buffer.offset = home, floor
+        for other in alive:
+            if buffer.offset + buffer.size <= other.offset:
+                break
+            buffer.offset = round_up(other.offset + other.size, 64)
+        home.size = max(home.size, buffer.offset + buffer.size)
+        alive.append(buffer)
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._calls: list[tuple[Callable[..., None], tuple[Any, ...], tuple[Buffer | None, ...]]] = []
+        self._steps: list[tuple[Callable[..., None], tuple[Any, ...], list[tuple[int, int]]]] = []
+        self._owned: set[Buffer] = set()
+        self.homes: list[Buffer] = []
+
+    def add(self, kernel: Callable[..., None], arguments: tuple[Any, ...], *buffers: Buffer | None) -> None:
+        """The kernel takes `arguments`, and then a tuple of the buffers' addresses, with 0 for `None`."""
+        self._calls.append((kernel, arguments, buffers))
+
+    def buffers(self) -> set[Buffer]:
+        return {buffer for _, _, buffers in self._calls for buffer in buffers if buffer}
+
+    def seal(self, outliving: Collection[Buffer] = ()) -> None:
+        """Find room for the buffers that have none. A later tape reads the `outliving` ones."""
+        lives: dict[Buffer, tuple[int, float]] = {}
+        for time, (_, _, buffers) in enumerate(self._calls):
+            for buffer in buffers:
+                if buffer and buffer.size and not buffer.home:
+                    lives[buffer] = lives.get(buffer, (time,))[0], torch.inf if buffer in outliving else time
+        arrange(lives)
+        self._owned = {buffer.home for buffer in lives if buffer.home}
+        homes: dict[Buffer, int] = {}
+        for kernel, arguments, buffers in self._calls:
+            places = [(homes.setdefault(b.home or b, len(homes)), b.offset) if b else (-1, 0) for b in buffers]
+            self._steps.append((kernel, arguments, places))
+        self.homes, self._calls = list(homes), []
+
+    def run(self, memory: Memory) -> None:
+        """Adds what it allocates to `memory`."""
+        for home in self._owned:
+            memory[home] = allocate(home.size)
+        bases = [memory[home].data_ptr() for home in self.homes] + [0]
+        calls = [
+            (kernel, (*arguments, tuple([bases[home] + offset for home, offset in places])))
+            for kernel, arguments, places in self._steps
+        ]
+        for kernel, arguments in calls:
+            kernel(*arguments)
