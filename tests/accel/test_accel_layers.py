@@ -5,11 +5,12 @@ import sys
 
 import pytest
 import torch
+from fedco.accel.geometry import Axis, Geometry
 from torch import nn
 
 from fedco.accel import segment, tape
 from fedco.accel.network import FastNetwork
-from fedco.accel.plans import Axis, Geometry, make_plan
+from fedco.accel.plans import make_plan
 
 SMOOTH = [nn.Identity, nn.SiLU]
 KINKED = [nn.ReLU, nn.ReLU6, nn.Hardswish]

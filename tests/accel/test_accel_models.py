@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from fedco.accel.recording import Recording
 from torch import nn
 from torch.nn import functional
 
 from fedco.accel import accelerate
 from fedco.accel.kernels.simd import AVX512
+from fedco.accel.recording import Recording
 from fedco.models.mobilenet import mobilenetv2
 from fedco.models.network import Network
 from fedco.models.resnet import resnet18

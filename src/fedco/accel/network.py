@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from fedco.accel.classifier import LARGE
 from fedco.accel.kernels.simd import HAS_BF16
 from fedco.accel.patterns import hooked
 from fedco.accel.rewrite import Rewrite
@@ -16,8 +17,12 @@ from fedco.accel.tracing import Holder, trace, undone
 from fedco.models.network import Moments, Network, watch_norms
 
 
-def has_images(module: nn.Module) -> bool:
-    return any(isinstance(layer, nn.Conv2d | nn.BatchNorm2d) for layer in module.modules())
+def can_gain(module: nn.Module) -> bool:
+    return any(
+        isinstance(layer, nn.Conv2d | nn.BatchNorm2d)
+        or (isinstance(layer, nn.Linear) and layer.in_features * layer.out_features >= LARGE)
+        for layer in module.modules()
+    )
 
 
 @dataclass
@@ -83,7 +88,7 @@ class FastNetwork(Network):
             rest = [layer for layer in rewrite.stock if hooked(layer) and not self._only_taps(layer)]
             program.opaque |= bool(rest)
         for part in rest:
-            if has_images(part) and any(part.children()) and part not in program.graphs:
+            if can_gain(part) and any(part.children()) and part not in program.graphs:
                 self._rewrite(part, program)
 
     def _only_taps(self, layer: nn.Module) -> bool:

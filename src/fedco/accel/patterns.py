@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
+from fedco.accel.geometry import Pair
 from fedco.accel.kernels.channels import CLAMP, HARD_SWISH, SILU, Activation
-from fedco.accel.plans import Pair
 
 RELU, RELU6 = (CLAMP, 0.0, inf), (CLAMP, 0.0, 6.0)
 _ACTIVATIONS: dict[Any, Activation] = {

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fedco.accel.geometry import Axis, Geometry, Pair, round_up
 from fedco.accel.kernels import convolution, pointwise
 from fedco.accel.kernels.channels import IDENTITY, Activation, prepare_norm
-from fedco.accel.plans import Axis, Geometry, Pair, Plan, make_plan, round_up
+from fedco.accel.plans import Plan, make_plan
 from fedco.accel.tape import Buffer, Tape
 
 Slot = tuple[nn.Module, str]

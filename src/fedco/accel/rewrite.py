@@ -5,21 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
+from torch.nn import functional
 
+from fedco.accel.classifier import dropout, linear
 from fedco.accel.patterns import Patterns, reader
 from fedco.accel.segment import Pass, Segment
-
-FEW_ROWS, FEW_PRODUCTS = 16, 2**21
-
-
-def _linear(layer: Any, x: Tensor) -> Tensor:
-    """Stays in float32 where casting the weights, and their gradient, would cost more than bfloat16 saves."""
-    if x.numel() > FEW_ROWS * layer.in_features and x.numel() * layer.out_features > FEW_PRODUCTS:
-        return layer(x)
-    with torch.autocast("cpu", enabled=False):
-        return layer(x.float())
 
 
 class Rewrite:
@@ -68,10 +59,17 @@ class Rewrite:
         if (layer := self._patterns.layer(node)) is not None:
             self.stock.append(layer)
         if self._patterns.is_linear(node):
-            self._values[node] = self._call(partial(_linear, layer), *node.all_input_nodes)
+            self._values[node] = self._call(partial(linear, layer), *node.all_input_nodes)
+            return
+        if self._patterns.kind(node) is nn.Dropout:
+            self._values[node] = self._call(
+                lambda x: dropout(x, layer.p, layer.training, layer.inplace), *node.all_input_nodes
+            )
             return
         copy = self._values[node] = self.graph.node_copy(node, self._values.__getitem__)
         copy.type = None
+        if copy.target is functional.dropout and copy.kwargs.keys() == {"p", "training", "inplace"}:
+            copy.target = dropout
         if copy.op == "call_method" and copy.target in ("view", "view_as"):
             # Channels-last memory cannot always be viewed in the shape that the model asks for.
             copy.target = str(copy.target).replace("view", "reshape")

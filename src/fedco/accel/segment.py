@@ -84,7 +84,7 @@ class Replay:
                 memory[x.gradient] = images(x.shape, self.dtype)
         self.recording.backward.run(memory)
         buffers = [x.gradient for x in self.inputs] + [buffer for _, buffer in self.gradients]
-        return [buffer and memory[buffer] for buffer in buffers]
+        return [memory[buffer] if buffer else None for buffer in buffers]
 
 
 def _holder(layer: nn.Module, name: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedco.accel.plans import round_up
+from fedco.accel.geometry import round_up
 
 
 @dataclass(eq=False, slots=True)

@@ -109,11 +109,11 @@ def _no_custom_functions() -> Iterator[None]:
         raise Untraceable(f"it calls the autograd function {function.__name__}")
 
     apply = vars(Function)["apply"]
-    Function.apply = classmethod(refuse)  # type: ignore[method-assign, assignment]
+    Function.apply = classmethod(refuse)
     try:
         yield
     finally:
-        Function.apply = apply  # type: ignore[method-assign]
+        Function.apply = apply
 
 
 def trace(holder: Holder) -> fx.Graph:

@@ -10,12 +10,12 @@ import numpy as np
 
 from fedco.accel.kernels import channels as per_channel
 from fedco.accel.kernels.channels import Activation, whole, width_of
-from fedco.accel.kernels.matrix import BYTE, F32, F64, INDEX, NO, as_words, following, multiply, transpose
+from fedco.accel.kernels.matrix import BYTE, F32, F64, INDEX, NO, as_words, multiply, transpose
 from fedco.accel.kernels.simd import LANES, at, clear, per_word, record_reader, skip
 from fedco.jit import inlined, kernel, routine
 
 _FIELDS = """
-    inputs outputs depthwise taps depth window phases block together bands slabs staged_size raw_size paired_weights
+    inputs outputs depthwise taps depth window block together bands slabs staged_size raw_size paired_weights
     input_height input_width input_band input_reach input_above
     output_height output_width output_band output_reach output_above
     places raw_places forward weight_gradient input_gradient
@@ -146,10 +146,8 @@ def backward(like: Any, work: Any, address: int, batch: int, activation: Activat
                     multiply(work, table, (images + pair - 1) // pair, operands, first + band > 0)
                 if not dx:
                     continue
-                table = at(plan.input_gradient, INDEX)
-                for _ in range(plan.phases):
-                    multiply(work, table, images, (at(draw, F32), skip(weights, span[0]), dstaged, panel), NO)
-                    table = following(table)
+                operands = at(draw, F32), skip(weights, span[0]), dstaged, panel
+                multiply(work, at(plan.input_gradient, INDEX), images, operands, NO)
                 for image in range(0, images, plan.together):
                     gradient = skip(dstaged, image * plan.input_band * plan.input_width * width_of(span))
                     done = ((first + image) * plan.input_height + row) * plan.input_width

@@ -33,34 +33,41 @@ def product_table(rows: Any, outputs: Any, left: Any, right: Any, columns: int, 
     `units` is how many rows, or else how many steps of k, each image adds.
     `outputs` has one more entry than `rows`, for rows that only fill the last tile.
     """
-    tile = TILE_ROWS if columns > 0 else TAP_ROWS if units[1] else PIXEL_ROWS
+    tile = TILE_ROWS if columns > 0 else PIXEL_ROWS if units[0] else TAP_ROWS
     filler = np.zeros(-rows.size % tile, np.int64)
     header = [rows.size + filler.size, left.size, columns, tile, *units]
     parts = [header, rows, filler, outputs[:-1], filler + outputs[-1], left, right]
     return np.concatenate(parts, axis=None).astype(np.int32)
 
 
-@inlined
-def following(table: Any) -> Any:
-    return skip(table, HEADER + 2 * (table[0] + table[1]))
+def chain(tables: list[Any]) -> Any:
+    """Products that `multiply` computes one after another."""
+    return np.concatenate([*tables, np.zeros(1, np.int32)])
 
 
 @routine
 def multiply(work: Any, table: Any, images: int, operands: Any, add: bool) -> None:
-    """What the first `images` take of a `product_table`, stored in `c` or added to it."""
+    """What the first `images` take of a `chain` of products, stored in `c` or added to it."""
+    while table[0]:
+        _multiply_one(work, table, images, operands, add)
+        table = skip(table, HEADER + 2 * (table[0] + table[1]))
+
+
+@inlined
+def _multiply_one(work: Any, table: Any, images: int, operands: Any, add: bool) -> None:
     a, b, c, panel = operands
     rows = skip(table, HEADER)
     outputs = skip(rows, table[0])
     left = skip(outputs, table[0])
     right = skip(left, table[1])
-    height, depth = (table[0] + 0, images * table[5]) if table[5] else (images * table[4], table[1] + 0)
+    height, depth = (table[0] + 0, images * table[5]) if table[4] == 0 else (images * table[4], table[1] + 0)
     if table[2] <= LANEWISE:
         for row in range(0, height, table[3]):
             pieces = a, skip(rows, row), left, right, depth, b, c, skip(outputs, row), add
             lanewise_tile(table[3], table[2] == PATCHES, pieces)
         return
     total = (table[2] + LANES - 1) // LANES
-    chunks = (depth * min(total, TILE_VECTORS) * LANES + PANEL - 1) // PANEL
+    chunks = max((depth * min(total, TILE_VECTORS) * LANES + PANEL - 1) // PANEL, 1)
     for chunk in range(chunks):
         first = depth * chunk // chunks
         steps = depth * (chunk + 1) // chunks - first

@@ -55,6 +55,10 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
+def request(builder: Any, place: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+
 def lanes_at(builder: Any, pointer: Any, index: Any, lane: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(lane, LANES).as_pointer())
 
@@ -240,8 +244,7 @@ def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
     """A hint, which may point anywhere."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        place = builder.bitcast(builder.gep(values[0], [values[1]]), I8.as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+        request(builder, builder.gep(values[0], [values[1]]))
 
     return types.void(pointer, types.int64), emit
 

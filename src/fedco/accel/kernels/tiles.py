@@ -97,10 +97,12 @@ class _Tile:
         for total, value in zip(self.sums, values, strict=True):
             self.builder.store(self.builder.fadd(self.builder.load(total), value), total)
 
+    def targets(self, c: Any, outputs: Any) -> list[Any]:
+        starts = [self.builder.gep(c, [self.entry(outputs, I64(row))]) for row in range(self.height)]
+        return [self.place(start, I64(j * LANES)) for start in starts for j in range(self.vectors)]
+
     def write(self, c: Any, outputs: Any, add: Any) -> None:
-        builder = self.builder
-        starts = [builder.gep(c, [self.entry(outputs, I64(row))]) for row in range(self.height)]
-        targets = [self.place(start, I64(j * LANES)) for start in starts for j in range(self.vectors)]
+        builder, targets = self.builder, self.targets(c, outputs)
         with builder.if_then(add):
             self.add([builder.load(target, align=4) for target in targets])
         for total, target in zip(self.sums, targets, strict=True):
@@ -114,6 +116,9 @@ def dense_tile(typing: Any, work: Any, vectors: Any, operands: Any) -> Any:
         for width in range(1, TILE_VECTORS + 1):
             with builder.if_then(builder.icmp_signed("==", values[1], I64(width))):
                 tile = _Tile(builder, TILE_ROWS, width, a, rows)
+                with builder.if_then(builder.icmp_signed(">", steps, I64(32))):
+                    for target in tile.targets(*result[:2]):
+                        simd.request(builder, target)
                 tile.dense(left, steps, panel, work == types.uint16)
                 tile.write(*result)
 
