@@ -12,7 +12,7 @@ from fedco.methods.part import Part, once
 class LASA(Part):
     """Correct the loss for the client's label skew, and keep what the global model knows of the classes it lacks.
 
-        loss = CE(z/T + log max(n_c, 1), y) + distillation · KL(softmax(g_U/T) ‖ softmax(z_U/T))
+        loss = CE(z/T + log max(n_c, floor), y) + distillation · KL(softmax(g_U/T) ‖ softmax(z_U/T))
 
     z are the client's logits, g the global model's, and U the classes of which the client has no sample.
     The printed form is the paper's Eq. 5 and 6, in which the classes that a client has never compete:
@@ -27,6 +27,7 @@ class LASA(Part):
 
     form: Literal["corrected", "printed"] = Field("corrected", description="The reading of the paper")
     temperature: float = Field(0.5, gt=0, description="T, which divides the logits")
+    floor: float = Field(1.0, gt=0, description="The least count of a class in the prior")
     distillation: float = Field(1.0, ge=0, description="Weight of the divergence over missing classes")
 
     def objective(self, batch: Batch, client: Client) -> Tensor:
@@ -43,7 +44,7 @@ class LASA(Part):
 
     @once
     def _log_prior(self, client: Client) -> Tensor:
-        return client.counts.clamp(min=1).log()
+        return client.counts.clamp(min=self.floor).log()
 
     @once
     def _teacher(self, client: Client) -> Tensor:
