@@ -20,8 +20,8 @@ LARGE = 2**16
 """On fewer values than this, PyTorch is as fast."""
 
 
-def _addresses(*tensors: Tensor) -> tuple[int, ...]:
-    return tuple(tensor.data_ptr() for tensor in tensors)
+def _addresses(*tensors: Tensor | None) -> tuple[int, ...]:
+    return tuple(0 if tensor is None else tensor.data_ptr() for tensor in tensors)
 
 
 class _Product(Function):
@@ -37,13 +37,13 @@ class _Product(Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, Tensor]:
         x, weight = ctx.saved_tensors
         outputs, inputs = weight.shape
         dy = functional.pad(gradients[0], (0, -outputs % 4)).contiguous()
-        dx, dweight = torch.zeros_like(x), torch.empty_like(weight)
+        dx, dweight = torch.zeros_like(x) if ctx.needs_input_grad[0] else None, torch.empty_like(weight)
         classifier.backward(*x.shape, inputs, outputs, _addresses(x, weight, dy, dx, dweight))
-        return dx[:, :inputs], dweight
+        return None if dx is None else dx[:, :inputs], dweight
 
 
 def linear(layer: Any, x: Tensor) -> Tensor:

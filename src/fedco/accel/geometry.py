@@ -12,7 +12,7 @@ Pair = tuple[int, int]
 BLOCK_BYTES = 192 * 1024
 """What a block of images may take of the second-level cache, unless it would have too few pixels to pay."""
 BLOCK_PIXELS = 192
-SLAB_PIXELS = 64
+SLAB_PIXELS = 48
 """One vector of channels of so many pixels stays in the first-level cache."""
 
 
