@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from fedco.accel.geometry import Axis, Geometry
 from torch import nn
 
 from fedco.accel import segment, tape
+from fedco.accel.geometry import Axis, Geometry
 from fedco.accel.network import FastNetwork
 from fedco.accel.plans import make_plan
 
