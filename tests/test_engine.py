@@ -14,7 +14,7 @@ from support import Awkward, awkward_clients, model_bytes, normed, owned, standa
 from torch import nn
 
 import fedco
-from fedco.engine.training import batch_bounds
+from fedco.engine.worker import batch_bounds
 from fedco.events import Listener
 
 
@@ -90,8 +90,17 @@ def test_the_recorded_configuration_repeats_the_run(train, vectors, tmp_path):
     again = fedco.run(first.folder / "config.toml", out=tmp_path / "again", progress=False, report=False)
     assert model_bytes(again) == model_bytes(first)
     assert again.config == first.config
+    everyone = train(data=tmp_path / "data.npz").folder / "config.toml"
+    assert train(config=everyone, clients=12).metrics[0]["train_samples"] == 240
     assert "form" not in first.config["lasa"]
     assert model_bytes(train(config=first.folder / "config.toml", seed=6)) != model_bytes(first)
+
+
+def test_the_recorded_precision_is_the_one_in_use(train, monkeypatch):
+    monkeypatch.setattr("fedco.accel.network.HAS_BF16", False)
+    asked = train(**awkward_clients(), model=convolutional, precision="bf16")
+    assert asked.config["precision"] == "fp32"
+    assert model_bytes(asked) == model_bytes(train(**awkward_clients(), model=convolutional, precision="fp32"))
 
 
 def test_validation_rows_are_not_trained_on(train, vectors):
@@ -134,6 +143,9 @@ def test_a_used_folder_is_refused_and_untouched(train, vectors, tmp_path):
     (tmp_path / "config.toml").write_text("rounds = 1")
     with pytest.raises(fedco.UserError, match="would overwrite"):
         train(data=vectors, out=tmp_path)
+    with pytest.raises(fedco.UserError, match="would overwrite"):
+        fedco.resume(tmp_path, data=vectors, workers=1, progress=False)
+    assert (tmp_path / "config.toml").read_text() == "rounds = 1"
 
 
 def test_runs_are_numbered_and_a_mistake_leaves_no_folder(train, vectors, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Each local part against its equation, with values worked out by hand."""
 
 import doctest
+import inspect
 from math import e, log, sqrt
 from types import SimpleNamespace
 
@@ -29,7 +30,7 @@ def answering(logits=None, features=None):
 def client(counts, models=None, **fields):
     labels = torch.repeat_interleave(tensor(counts))
     usual = {"index": 0, "round": 1, "rank": 0, "config": Config(), "population": len(labels), "steps": 1}
-    empty = {"start": None, "parameters": None, "shared": {}, "state": {}, "outputs": lambda model: model(None)}
+    empty = {"start": None, "shared": {}, "state": {}, "outputs": lambda model: model(None)}
     models = SimpleNamespace(**models or {})
     return Client(**usual | empty | fields, labels=labels, counts=tensor(counts).float(), models=models)
 
@@ -42,8 +43,10 @@ def logs(*rows):
     return tensor(rows, dtype=torch.float32).log()
 
 
-def test_the_example_of_the_divergence_runs():
-    assert doctest.testmod(distill) == (0, 2)
+def test_the_examples_in_docstrings_run():
+    results = [doctest.testmod(module) for module in {distill, *map(inspect.getmodule, PARTS.values())}]
+    assert sum(result.attempted for result in results) > 5
+    assert not any(result.failed for result in results)
 
 
 def test_lasa():

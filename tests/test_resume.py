@@ -80,7 +80,7 @@ def test_what_a_run_began_with_must_not_change(train, common, vectors):
     refused("does not have the tensors", model=normed)
     for old, new in [("lr = 0.01", "lr = 0.02"), ("beta = 0.9", "beta = 0.5")]:
         (folder / "config.toml").write_text(config.replace(old, new))
-        refused("changed after the run began")
+        refused(f"began with .*{old}, and now has")
     (folder / "config.toml").write_text(config)
     (folder / "checkpoint.safetensors").write_bytes(b"not a checkpoint")
     refused("damaged")

@@ -14,7 +14,7 @@ from fedco.engine.job import configure, plan
 from fedco.errors import UserError, describe
 from fedco.events import Listener
 from fedco.records import REPORT, Result
-from fedco.runner import RESUMABLE, describe_split, execute
+from fedco.runner import CHANGEABLE, RESUMABLE, describe_split, execute
 from fedco.study import forecast, running
 from fedco.study.grid import Grid, Methods, Options, Request
 from fedco.study.reproduction import Reproduction
@@ -49,13 +49,13 @@ def run(
 def resume(folder: Location, *, progress: bool | Listener = True, report: bool = True, **settings: Any) -> Result:
     """Go on from a run's checkpoint, to the bytes that it would have reached unbroken.
 
-    `settings` may raise `rounds`, and change `workers`, `eval_every` and `device`. Data, a model or a method that
-    was a Python object must be passed again.
+    `settings` may raise `rounds`, and change `workers`, `eval_every`, `device` and `precision`. Data, a model or a
+    method that was a Python object must be passed again.
     """
     if Comparison.holds(Path(folder).expanduser()):
         return compare(out=folder, progress=progress, report=report, **settings)  # type: ignore[return-value]
     if fixed := [key for key, value in settings.items() if key not in RESUMABLE and value is not None]:
-        raise UserError(f"A run cannot change its {fixed[0]}. It can change: {', '.join(RESUMABLE[:4])}.")
+        raise UserError(f"A run cannot change its {fixed[0]}. It can change: {', '.join(CHANGEABLE)}.")
     result = Result.read(Path(folder).expanduser())
     with listening(progress) as listener:
         if result.summary and result.summary["rounds"] == (settings.get("rounds") or result.config.get("rounds")):

@@ -74,7 +74,9 @@ class Config(Settings):
     """The sections named after a method's parts. Each part validates its own."""
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude={"parts"}) | self.parts)
+        # "All clients" is left unsaid, so that it still holds when the file is used with more clients.
+        unsaid = {"parts", "per_round"} if self.per_round == self.clients else {"parts"}
+        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude=unsaid) | self.parts)
 
 
 S = TypeVar("S", bound=Settings)

@@ -1,6 +1,5 @@
 """One run from its configuration to its finished folder."""
 
-import hashlib
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedco.config import FROM_PYTHON, Config
+from fedco.config import FROM_PYTHON, Config, merge
 from fedco.engine import machine
 from fedco.engine.folder import RunFolder, next_free
 from fedco.engine.job import Job, plan
@@ -20,7 +19,8 @@ from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
 from fedco.records import Result
 
-RESUMABLE = ("rounds", "workers", "eval_every", "device", "data", "model", "method")
+CHANGEABLE = ("rounds", "workers", "eval_every", "device", "precision")
+RESUMABLE = (*CHANGEABLE, "data", "model", "method")
 """The settings that may differ when a run is resumed. The last three may move, and are checked by content."""
 
 
@@ -60,15 +60,11 @@ def _numbered() -> Path:
         raise UserError(f"Cannot make a folder under runs/: {error.strerror}. Name one with --out.") from None
 
 
-def _identity(worker: Worker) -> dict[str, str]:
-    """Digests of what must not change between a run and its continuation."""
-    fixed = worker.config.model_dump_json(exclude={*RESUMABLE, "parts"}, exclude_defaults=True)
-    parts = [(part.name, part.model_dump_json(exclude_defaults=True)) for part in worker.method.parts]
-    return {
-        "data": worker.job.data.fingerprint,
-        "model": worker.layout.digest(),
-        "settings": hashlib.sha256(repr((fixed, parts)).encode()).hexdigest(),
-    }
+def _identity(worker: Worker) -> dict[str, Any]:
+    """What must not change between a run and its continuation."""
+    parts = {part.name: part.model_dump(mode="json") for part in worker.method.parts}
+    contents = {"data": worker.job.data.fingerprint, "model": worker.layout.digest(), "method": "+".join(parts)}
+    return contents | merge(worker.config.model_dump(mode="json", exclude={*RESUMABLE, "parts"}), parts)
 
 
 def _introduce(worker: Worker, folder: Path, done: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -22,6 +22,11 @@ class Purpose(IntEnum):
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(purpose), *position)))
+
+
+def unseen_draws() -> AbstractContextManager[None]:
+    """For code that runs once in a process, such as an import: what it draws or seeds must reach no run."""
+    return global_generators(np.random.default_rng(0))
 
 
 @contextmanager

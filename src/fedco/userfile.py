@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedco.errors import UserError, describe, unknown
+from fedco.seeds import unseen_draws
 
 
 def is_reference(text: str) -> bool:
@@ -31,7 +32,8 @@ def load(reference: str) -> Any:
         if str(file.parent) not in sys.path:
             sys.path.append(str(file.parent))  # the file may import its neighbours
         try:
-            exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
+            with unseen_draws():
+                exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
         except (Exception, SystemExit) as error:
             del sys.modules[module_name]
             raise UserError(f"Cannot load {file}. {describe(error)}") from error

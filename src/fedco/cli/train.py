@@ -26,7 +26,7 @@ def run(
     _conclude(api.run(config, out=out, **settings))
 
 
-@run_flags("rounds", "eval_every", "workers", "device", "data", "model")
+@run_flags("rounds", "eval_every", "workers", "device", "precision", "data", "model")
 def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], *, settings: dict[str, Any]) -> None:
     """Continue a run from its checkpoint."""
     from fedco import api

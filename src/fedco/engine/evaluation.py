@@ -1,14 +1,14 @@
 """Accuracy, in float32, as counts that workers add up."""
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 import torch
 
 from fedco.engine.job import Job
 from fedco.engine.sums import Sum
-from fedco.engine.worker import Advance, Executor, Worker
+from fedco.engine.worker import Advance, Executor, Worker, batch_bounds
 from fedco.events import Listener
 from fedco.methods.context import Frozen
 from fedco.models.weights import Weights
@@ -22,19 +22,19 @@ OWN_PASSES = 10
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Counts right answers. Its items are ("test" or "validation", the first row of a chunk)."""
+    """Counts right answers. Its items are ("test" or "validation", a chunk's start, its end)."""
 
     weights: Weights
 
-    def serve(self, worker: Worker, item: tuple[str, int], total: Sum, advance: Advance) -> None:
-        name, start = item
+    def serve(self, worker: Worker, item: tuple[str, int, int], total: Sum, advance: Advance) -> None:
+        name, start, stop = item
         job = worker.job
-        model = worker.once("model", lambda: _exact(worker, self.weights, None))
+        model = worker.once("model", lambda: _exact(worker, self.weights))
         if name == "validation":
-            rows = job.validation[start : start + CHUNK]
+            rows = job.validation[start:stop]
             total.add("validation", int(_hits(worker, model, "train", rows, start).sum()))
         else:
-            rows = np.arange(start, min(start + CHUNK, len(job.data.test.y)))
+            rows = np.arange(start, stop)
             right = rows[_hits(worker, model, "test", rows, start)]
             total.add("classes", _count(job.data.test.y[right], len(job.data.classes)))
             if (owners := _test_owners(job)) is not None:
@@ -59,7 +59,7 @@ class EvaluateOwn:
             most = max(10, OWN_PASSES * len(labels) // (len(job.shards) * np.count_nonzero(counts)))
             rows = np.concatenate([np.flatnonzero(labels == c)[:most] for c in np.flatnonzero(counts)])
         if len(rows):
-            model = _exact(worker, self.weights, worker.store.load(item, self.round + 1))
+            model = _exact(worker, worker.personal(self.weights, worker.store.load(item, self.round + 1)))
             hits = _hits(worker, model, "test", rows, item)
             # Without owners, each class counts by its share of the client's training rows.
             shares = (
@@ -103,7 +103,7 @@ def rows_to_evaluate(job: Job) -> int:
 
 def evaluate(job: Job, executor: Executor, weights: Weights, advance: Advance) -> Scores:
     sizes = {"test": len(job.data.test.y), "validation": len(job.validation)}
-    chunks = [(name, start) for name, size in sizes.items() for start in range(0, size, CHUNK)]
+    chunks = [(name, *span) for name, size in sizes.items() for span in pairwise(batch_bounds(size, CHUNK))]
     return Scores(job, executor.exchange(Evaluate(weights), chunks, advance))
 
 
@@ -114,8 +114,8 @@ def evaluate_own(job: Job, executor: Executor, weights: Weights, round: int, lis
     return [found.get(client) for client in clients]
 
 
-def _exact(worker: Worker, weights: Weights, state: dict[str, Any] | None) -> Frozen:
-    worker.load(weights, state)
+def _exact(worker: Worker, weights: Weights) -> Frozen:
+    worker.load(weights)
     return worker.replica.network.frozen(exact=True)
 
 

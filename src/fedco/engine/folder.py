@@ -34,16 +34,17 @@ from fedco.records import (
 _CHANGED = {
     "data": "The data is not the data on which this run began",
     "model": "The model does not have the tensors with which this run began",
-    "settings": f"{CONFIG} was changed after the run began",
 }
+_HEADER = b"# Written by fedco. `fedco run` on this file repeats the run.\n"
 
 
 def next_free(parent: Path = Path("runs")) -> Path:
     """Claim the next numbered folder."""
+    parent.mkdir(exist_ok=True)
     taken = [int(path.name) for path in parent.glob("[0-9][0-9][0-9]*") if path.name.isdigit()]
     for number in count(max(taken, default=0) + 1):
         try:
-            (parent / f"{number:03}").mkdir(parents=True)
+            (parent / f"{number:03}").mkdir()
         except FileExistsError:
             continue
         break
@@ -54,21 +55,22 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.store = ClientStore(path.resolve() / STATES)
-        self._identity: dict[str, str] = {}
+        self._identity: dict[str, Any] = {}
 
     def refuse_if_used(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
-        if (self.path / CHECKPOINT).exists():
+        if self._is_ours():
             raise UserError(
                 f"{self.path} holds a run. Continue it with `fedco resume {self.path}`, or choose another --out."
             )
         for name in (CONFIG, CLIENTS, METRICS, SUMMARY, MODEL, REPORT, STATES):
             if (self.path / name).exists():
-                raise UserError(
-                    f"{self.path} already holds {name}, which a run would overwrite. Choose another --out. If it is a "
-                    f"run that has not begun, start it with `fedco resume {self.path}`."
-                )
+                raise UserError(f"{self.path} holds {name}, which a run would overwrite. Run with another --out.")
+
+    def _is_ours(self) -> bool:
+        config = self.path / CONFIG
+        return (self.path / CHECKPOINT).exists() or (config.is_file() and config.read_bytes().startswith(_HEADER))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,19 +88,21 @@ class RunFolder:
         finally:
             lock.release()
 
-    def open(self, config: Config, clients: Mapping[str, Any], initial: Weights, identity: dict[str, str]) -> Server:
-        """The server as last checkpointed, or else as it begins. `identity` has a digest for each key of _CHANGED."""
+    def open(self, config: Config, clients: Mapping[str, Any], initial: Weights, identity: dict[str, Any]) -> Server:
+        """The server as last checkpointed, or else as it begins. `identity` is what must not have changed."""
         self._identity = identity
         begun = (self.path / CHECKPOINT).exists()
         if not begun and read_metrics(self.path):
             raise UserError(f"{self.path} has lost its {CHECKPOINT}, without which it cannot go on.")
+        if not self._is_ours():
+            self.refuse_if_used()
         server = self._restore() if begun else Server(initial)
         if server.round > config.rounds:
             raise UserError(f"This run has had {server.round} rounds, so it cannot end at {config.rounds}.")
         lines = self.metrics()[: server.round]
         if len(lines) < server.round:
             raise UserError(f"{self.path / METRICS} has {len(lines)} rounds, and the checkpoint {server.round}.")
-        write_whole(self.path / CONFIG, config.to_toml().encode())
+        write_whole(self.path / CONFIG, _HEADER + config.to_toml().encode())
         write_whole(self.path / CLIENTS, json.dumps(clients).encode())
         # A line past the checkpoint is of a round that will run again.
         write_whole(self.path / METRICS, b"".join(map(_line, lines)))
@@ -127,7 +131,7 @@ class RunFolder:
     def _checkpoint(self, server: Server) -> None:
         groups = {"weights": server.weights._asdict(), "state": server.state, "shared": server.shared}
         tensors = {f"{group}/{name}": value for group, named in groups.items() for name, value in named.items()}
-        facts = {"format": FORMAT, "round": server.round, **self._identity}
+        facts = {"format": FORMAT, "round": server.round, "identity": self._identity}
         write_tensors(self.path / CHECKPOINT, tensors, {"fedco": json.dumps(facts)})
 
     def _restore(self) -> Server:
@@ -142,9 +146,11 @@ class RunFolder:
                     groups[group][name] = file.get_tensor(key).clone()
         except (SafetensorError, KeyError, TypeError) as error:
             raise UserError(f"{self.path / CHECKPOINT} is damaged: {error}.") from None
-        for key, digest in self._identity.items():
-            if facts[key] != digest:
-                raise UserError(f"{_CHANGED[key]}. Put it back as it was, or start a new run.")
+        # A setting that the checkpoint does not know came with a later version, whose default keeps the old way.
+        for key, was in facts["identity"].items():
+            if (now := self._identity.get(key, was)) != was:
+                cause = _CHANGED.get(key, f"This run began with {key} = {was}, and now has {now}")
+                raise UserError(f"{cause}. Put it back as it was, or start a new run.")
         return Server(Weights(**groups["weights"]), facts["round"], groups["state"], groups["shared"])
 
 

@@ -9,6 +9,7 @@ import torch
 
 from fedco.engine.evaluation import Scores, evaluate, evaluate_own, rows_to_evaluate
 from fedco.engine.folder import RunFolder
+from fedco.engine.store import as_tensors
 from fedco.engine.summary import summarise
 from fedco.engine.sums import Sum
 from fedco.engine.training import SENT, Train
@@ -95,6 +96,7 @@ class Federation:
         delta = total.read("parameters", weight, torch.float32)
         old = server.weights
         parameters = old.parameters + self.method.step(server, Total(delta, weight, clients, sums))
+        server.state, server.shared = as_tensors(server.state), as_tensors(server.shared)
         if not parameters.sum().isfinite():
             raise Diverged(f"Training diverged in round {server.round + 1}: the server's step is not finite.")
         statistics = (old.statistics + total.read("statistics", weight)).float()

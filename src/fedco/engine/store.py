@@ -1,13 +1,24 @@
 """Tensor files that are whole or absent, and the clients' state on disk."""
 
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedco.errors import UserError
 from fedco.records import sync_folder, write_whole
+
+
+def as_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """State as it will be read back, so that a resumed run sees what an unbroken one does."""
+    for key, value in state.items():
+        if not isinstance(value, Tensor | Real):
+            raise UserError(f"A part's state holds tensors and numbers, and {key!r} is a {type(value).__name__}.")
+    return {key: torch.as_tensor(value) for key, value in state.items()}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

@@ -9,20 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedco.engine.store import as_tensors
 from fedco.engine.sums import Sum, on_grid
-from fedco.engine.worker import Advance, Worker
+from fedco.engine.worker import Advance, Worker, batch_bounds
 from fedco.errors import Diverged
 from fedco.methods.context import Batch, Client
 from fedco.models.weights import Weights
 from fedco.seeds import Purpose, global_generators, stream
-
-
-def batch_bounds(samples: int, batch_size: int) -> list[int]:
-    """Where each batch starts, and the last ends. A lone last sample joins the batch before it."""
-    starts = list(range(0, samples, batch_size))
-    if batch_size > 1 and samples > 1 and samples % batch_size == 1:
-        starts.pop()
-    return [*starts, samples]
 
 
 @dataclass(frozen=True)
@@ -40,7 +33,7 @@ class Train:
     def serve(self, worker: Worker, item: tuple[int, int], total: Sum, advance: Advance) -> None:
         rank, index = item
         client = self._client(worker, rank, index)
-        worker.load(client.start, client.state)
+        worker.load(client.start)
         rng = stream(worker.config.seed, Purpose.TRAINING, self.round, index)
         try:
             with global_generators(rng, worker.device):
@@ -50,12 +43,18 @@ class Train:
             where = f"in round {self.round} on client {worker.job.client_names()[index]}"
             raise Diverged(f"Training diverged {where}: its {error} became too large or not a number.") from None
         if client.state:
-            worker.store.save(index, self.round, client.state)
+            worker.store.save(index, self.round, as_tensors(client.state))
 
     def _client(self, worker: Worker, rank: int, index: int) -> Client:
         config, data, device = worker.config, worker.job.data, worker.device
         rows = worker.shards[index]
         labels = torch.from_numpy(data.train.y[rows]).to(device)
+        state = {key: value.to(device) for key, value in worker.store.load(index, self.round).items()}
+        worker.global_weights = worker.once("weights", lambda: self.weights.to(device))
+        shared = worker.once("shared", lambda: {key: value.to(device) for key, value in self.shared.items()})
+        start = worker.personal(worker.global_weights, state)
+        if worker.method.reference == "alone":  # whatever its other parts ask for, it hears of no other client
+            worker.global_weights, shared = start, {}
         return Client(
             index=index,
             round=self.round,
@@ -65,21 +64,21 @@ class Train:
             counts=torch.bincount(labels, minlength=len(data.classes)).float(),
             population=len(worker.shards.rows),
             steps=config.epochs * (len(batch_bounds(len(rows), config.batch_size)) - 1),
-            start=worker.once("start", lambda: self.weights.to(device)),
-            parameters=worker.replica.binding.parameters,
-            shared=worker.once("shared", lambda: {key: value.to(device) for key, value in self.shared.items()}),
-            state={key: value.to(device) for key, value in worker.store.load(index, self.round).items()},
+            start=start,
+            shared=shared,
+            state=state,
             models=worker,
             outputs=lambda model: worker.outputs(model, data.train.x, rows),
         )
 
+    @torch.no_grad()
     def _contribute(self, worker: Worker, client: Client, loss: float, total: Sum) -> None:
-        method, start = worker.method, client.start
+        method, start = worker.method, self.weights
         weight = client.weight = on_grid((client.size if self.by_size else method.weighting(client)) / self.samples)
         end = worker.weights()
         total.add("parameters", end.parameters, start.parameters, weight * method.rescale(client))
         total.add("statistics", end.statistics, start.statistics, weight)
-        total.add("counters", end.counters - start.counters, factor=weight)
+        total.add("counters", end.counters.cpu() - start.counters, factor=weight)
         total.add("weight", weight)
         total.add("loss", loss, factor=client.size / self.samples)
         for key, value in method.send(client).items():

@@ -27,6 +27,14 @@ from fedco.seeds import Purpose, global_generators, stream
 Advance = Callable[[int], None]
 
 
+def batch_bounds(samples: int, batch_size: int) -> list[int]:
+    """Where each batch starts, and the last ends. A lone last sample joins the batch before it."""
+    starts = list(range(0, samples, batch_size))
+    if batch_size > 1 and samples > 1 and samples % batch_size == 1:
+        starts.pop()
+    return [*starts, samples]
+
+
 class Request(Protocol):
     """Work for many items, such as clients, whose results are summed. Any worker may serve any item."""
 
@@ -47,6 +55,8 @@ class Worker:
     """Making one checks that the model, the method and the data fit each other."""
 
     store: ClientStore
+    global_weights: Weights
+    """What `broadcast` runs for the client in training."""
 
     def __init__(self, job: Job, note: Callable[[str], None]) -> None:
         config = job.config
@@ -63,15 +73,19 @@ class Worker:
         }
         self.method, parts = registry.assemble(job.method, config, {need for need in offers if offers[need]}, note)
         self.config = config.model_copy(update={"parts": parts, "precision": self._precision(model)})
-        self.job = replace(job, config=self.config)
         self.shards = job.shards.pooled() if self.method.reference == "pooled" else job.shards
         self.replica = self._bind(model, head, note)
+        if self.config.precision == "bf16" and not self.replica.network.bf16:
+            note("Computing in fp32, since this processor has no bf16 arithmetic for the fast path.")
+            self.config = self.config.model_copy(update={"precision": "fp32"})
+        self.job = replace(job, config=self.config)
         self.layout = self.replica.binding.layout
         self.initial = Weights(*(vector.to("cpu", copy=True) for vector in self.weights()))
         self.kept = self.method.keeps(self.layout, list(norms))
         self.optimizer = Optimizer(self.replica.binding, self.config)
         # Enough samples to hide the cost of a call, and few enough for a layer's output to stay in the cache.
         self.inference_batch = min(1024, max(8, 2**17 // prod(job.data.input_shape[1:])))
+        self._frozen: tuple[Weights, Frozen] | None = None
         self._request: Request | None = None
         self._memo: dict[Hashable, Any] = {}
 
@@ -86,34 +100,44 @@ class Worker:
             self._memo[key] = compute()
         return self._memo[key]
 
-    def load(self, weights: Weights, state: dict[str, Tensor] | None = None) -> None:
-        """Put weights into the model. With a client's `state`, the tensors that clients keep are that client's."""
-        if state is not None and self.kept:
+    def personal(self, weights: Weights, state: dict[str, Tensor]) -> Weights:
+        """`weights`, with the tensors that clients keep taken from a client's state."""
+        if self.kept:
             weights = Weights(*(vector.clone() for vector in weights))
             for name in self.kept:
                 own = state.get(f"kept.{name}", self.layout.view(self.initial, name))
                 self.layout.view(weights, name).copy_(own)
+        return weights
+
+    def load(self, weights: Weights) -> None:
         self.replica.binding.load(weights)
 
     def keep(self, weights: Weights) -> dict[str, Tensor]:
-        """The entries of a client's state from which `load` takes its kept tensors."""
+        """The entries of a client's state from which `personal` takes its kept tensors."""
         return {f"kept.{name}": self.layout.view(weights, name) for name in self.kept}
 
     def weights(self) -> Weights:
         return self.replica.binding.read()
 
+    def parameters(self) -> Tensor:
+        binding = self.replica.binding
+        if torch.is_grad_enabled():
+            return torch.cat([parameter.reshape(-1) for parameter in binding.trained])
+        return binding.parameters
+
     def own(self) -> Frozen:
         return self.replica.network.frozen()
 
     def broadcast(self) -> Frozen:
-        request: Any = self._request
-        return self.once("broadcast", lambda: _freeze(self._global_replica, request.weights))
+        if self._frozen is None or self._frozen[0] is not self.global_weights:
+            self._frozen = self.global_weights, _freeze(self._global_replica, self.global_weights)
+        return self._frozen[1]
 
     def other(self, weights: Weights) -> Frozen:
         return _freeze(self._spare_replica, weights)
 
     def outputs(self, model: Frozen, x: np.ndarray, rows: np.ndarray) -> Outputs:
-        batches = np.split(rows, range(self.inference_batch, len(rows), self.inference_batch))
+        batches = np.split(rows, batch_bounds(len(rows), self.inference_batch)[1:-1])
         found = [model(self.batcher.plain(x, batch).to(self.device)) for batch in batches]
         features = [output.features for output in found if output.features is not None]
         return Outputs(torch.cat([output.logits for output in found]), torch.cat(features) if features else None, {})

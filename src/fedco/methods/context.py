@@ -37,6 +37,9 @@ class Models(Protocol):
     def weights(self) -> Weights:
         """The client's model as it now stands."""
 
+    def parameters(self) -> Tensor:
+        """Its trained parameters as one vector."""
+
     def own(self) -> Frozen:
         """The client's model as it now stands."""
 
@@ -65,9 +68,7 @@ class Client:
     steps: int
     """The optimiser steps of its local training."""
     start: Weights
-    """The global model, x."""
-    parameters: Tensor
-    """Its own parameters, y, which training moves in place."""
+    """x, with which it begins: the global model, but for tensors that clients keep."""
     shared: Mapping[str, Tensor]
     """What the server broadcasts beside the model."""
     state: dict[str, Tensor]
@@ -93,9 +94,14 @@ class Client:
         """The global model's logits for all of its samples, without augmentation."""
         return self.outputs(self.models.broadcast()).logits
 
-    @cached_property
+    @property
+    def parameters(self) -> Tensor:
+        """y, its own parameters as they now stand. In an objective or a penalty, gradients flow through them."""
+        return self.models.parameters()
+
+    @property
     def delta(self) -> Tensor:
-        """y − x. Read it only after training."""
+        """y − x."""
         return self.parameters - self.start.parameters
 
     @property

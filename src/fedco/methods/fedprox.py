@@ -18,4 +18,4 @@ class FedProx(Part):
     mu: float = Field(1e-3, ge=0, description="μ")
 
     def correction(self, client: Client) -> Tensor | None:
-        return (client.parameters - client.start.parameters).mul_(self.mu) if self.mu else None
+        return client.delta.mul_(self.mu) if self.mu else None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
+import torch
 from torch import Tensor
 
 from fedco.errors import UserError
@@ -40,6 +41,7 @@ class Method:
                 loss = loss + penalty
         return loss
 
+    @torch.no_grad()
     def corrections(self, client: Client) -> list[Tensor]:
         return [vector for part in self._filling["correction"] if (vector := part.correction(client)) is not None]
 

@@ -22,6 +22,7 @@ ROLES = {
     "keeps": "personal layers",
 }
 """The hooks that give a part its role, and what each role is called."""
+HOOKS = (*ROLES, "rescale", "send", "receive", "deliver")
 
 
 class Part(Settings):

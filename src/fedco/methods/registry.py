@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from fedco import userfile
@@ -24,7 +25,7 @@ from fedco.methods.fesa import FeSA
 from fedco.methods.lasa import LASA
 from fedco.methods.method import Method
 from fedco.methods.moon import MOON
-from fedco.methods.part import Part
+from fedco.methods.part import HOOKS, Part
 from fedco.methods.references import Central, Local
 from fedco.methods.scaffold import Scaffold
 
@@ -130,4 +131,15 @@ def _expand(name: object) -> list[Choice]:
         raise UserError(f"The name {kind.name} is taken. Give the class {kind.__name__} another name.")
     if strange := set(kind.needs) - _LACKS.keys():
         raise UserError(f"{kind.name}.needs must be a tuple of: {', '.join(_LACKS)}. It has {sorted(strange)[0]!r}.")
+    if kind.name not in PARTS:
+        _check_hooks(kind)
     return [Choice(kind, part.model_dump(exclude_unset=True) if isinstance(part, Part) else {})]
+
+
+def _check_hooks(kind: type[Part]) -> None:
+    """A misspelt hook would never be called, and FedAvg would run under the part's name."""
+    for name, value in vars(kind).items():
+        if callable(value) and name[0] != "_" and name not in HOOKS and get_close_matches(name, HOOKS, cutoff=0.8):
+            raise UserError(f"In {kind.__name__}: {unknown('hook', name, HOOKS)} A helper's name starts with _.")
+    if not any(map(kind.fills, HOOKS)):
+        raise UserError(f"{kind.__name__} fills no hook, so it would do nothing. The hooks are: {', '.join(HOOKS)}.")

@@ -1,6 +1,7 @@
 """Builds the model that a run names, and checks that it fits the data."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 
 import torch
@@ -12,6 +13,7 @@ from fedco.models.mobilenet import mobilenetv2
 from fedco.models.network import BatchNorm, watch_norms
 from fedco.models.resnet import resnet18
 from fedco.models.small import cnn, mlp
+from fedco.seeds import unseen_draws
 
 BUILT_IN = {"cnn": cnn, "mlp": mlp, "mobilenetv2": mobilenetv2, "resnet18": resnet18}
 ModelSource = str | nn.Module | Callable[[int], nn.Module]
@@ -34,7 +36,7 @@ def default_for(shape: tuple[int, ...]) -> str:
 def build(source: ModelSource, classes: int, example: Tensor, projection: int) -> tuple[nn.Module, str | None]:
     """A float32 model that maps `example` to logits, and the name of its final linear layer if it has one."""
     label = f"The model {source}" if isinstance(source, str) else "The model"
-    shape = tuple(example.shape[1:])
+    shape, guards = tuple(example.shape[1:]), ExitStack()
     if isinstance(source, str) and source in BUILT_IN:
         if len(shape) != 3 and source != "mlp":
             raise UserError(f"{label} takes images, and this data has vectors. Use --model mlp.")
@@ -42,10 +44,11 @@ def build(source: ModelSource, classes: int, example: Tensor, projection: int) -
     elif projection:
         raise UserError("projection adds a head to the built-in models only. Put the head in your own model.")
     else:
-        model = _call(userfile.load(source) if isinstance(source, str) else source, classes, label)
+        model = _call(userfile.load(source) if isinstance(source, str) else source, classes, label, guards)
     model = model.to("cpu", torch.float32)
     try:
-        head = _try_out(model, example.contiguous(), classes, label)
+        with guards:
+            head = _try_out(model, example.contiguous(), classes, label)
     except UserError:
         raise
     except Exception as error:
@@ -56,14 +59,37 @@ def build(source: ModelSource, classes: int, example: Tensor, projection: int) -
     return model, head
 
 
-def _call(factory: nn.Module | Callable[[int], nn.Module], classes: int, label: str) -> nn.Module:
+def _call(factory: nn.Module | Callable[[int], nn.Module], classes: int, label: str, guards: ExitStack) -> nn.Module:
+    """A model that shares no layer with the caller's objects."""
+    if isinstance(factory, nn.Module):
+        return _copy(factory, guards)
     try:
-        model = deepcopy(factory if isinstance(factory, nn.Module) else factory(classes))
+        # The first call may import code that seeds or draws. The second is the same in every process.
+        with unseen_draws():
+            first = factory(classes)
+        model = factory(classes)
     except Exception as error:
         raise UserError(f"{label} cannot be built by FUNCTION(num_classes). {describe(error)}") from error
     if not isinstance(model, nn.Module):
         raise UserError(f"{label} must be a torch.nn.Module, and its function returned {type(model).__name__}.")
-    return model
+    shares = {*first.parameters(), *first.buffers()} & {*model.parameters(), *model.buffers()}
+    return _copy(model, guards) if shares else model
+
+
+def _copy(model: nn.Module, guards: ExitStack) -> nn.Module:
+    """While `guards` is open, a copy that still calls the original's layers, which would never train, is refused."""
+    advice = "Pass a function that builds all of it anew at each call."
+
+    def refuse(*_: object) -> None:
+        raise UserError(f"The model cannot be copied, since a lambda or a hook in it holds on to its layers. {advice}")
+
+    try:
+        copy = deepcopy(model)
+    except Exception as error:
+        raise UserError(f"The model cannot be copied. {advice} {describe(error)}") from error
+    for layer in model.modules():
+        guards.enter_context(layer.register_forward_pre_hook(refuse))
+    return copy
 
 
 @torch.no_grad()
@@ -76,6 +102,8 @@ def _try_out(model: nn.Module, example: Tensor, classes: int, label: str) -> str
             raise UserError(f"{label} must return a tensor of logits, and returns {type(output).__name__}.")
         if output.shape != wanted:
             raise UserError(f"{label} returns shape {tuple(output.shape)}, where {classes} classes need {wanted}.")
+        if (output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-5).all():
+            raise UserError(f"{label} returns probabilities, and must return logits. Remove its last softmax.")
 
     calls: list[tuple[str, torch.Size]] = []
     hooks = [
