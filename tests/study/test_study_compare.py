@@ -208,6 +208,9 @@ class Knobs(Part):
     unscaled: float = 0.0
     switch: bool = True
 
+    def rescale(self, client):
+        return 1.0
+
 
 @pytest.mark.parametrize(
     ("name", "default", "edges"),
