@@ -83,7 +83,7 @@ clocks = [Clock(waiting, finish) for _ in lanes]
 with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(lanes)) as threads:
     # Skewed, since a client that has every class spares some methods their work.
     workload = WORKLOADS[options.workload]._replace(images=options.images, alpha=0.05)
-    settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"))
+    settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"), options.device)
     settings |= {"epochs": options.epochs, "rounds": options.rounds + 2, "workers": 1, "engine": {"threads": 1}}
     waiting.extend(clocks)
     runs = [

@@ -9,7 +9,7 @@ from workloads import WORKLOADS, parser, print_heading, print_row
 options = parser(__doc__).parse_args()
 with tempfile.TemporaryDirectory() as folder:
     workload = WORKLOADS["silo"]._replace(images=4000, clients=1000, alpha=None, per_round=1000)
-    settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"))
+    settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"), options.device)
     print_heading("Method", "Peak memory, MB", "Seconds a round")
     for method in ("scaffold", "moon"):
         found = measure("ours.py", settings | {"method": method, "rounds": 2})

@@ -17,7 +17,7 @@ ROUNDS = 5
 options = parser(__doc__).parse_args()
 with tempfile.TemporaryDirectory() as folder:
     workload = WORKLOADS["silo"]._replace(images=1600, clients=4, per_round=4)
-    settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"))
+    settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"), options.device)
     settings |= {"method": "fedco", "rounds": ROUNDS, "progress": False, "report": False}
     print_heading("Path", *(f"Round {number + 1}" for number in range(ROUNDS)))
     for name, path in PATHS.items():

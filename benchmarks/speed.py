@@ -22,7 +22,9 @@ options = arguments.parse_args()
 print_heading("Workload", "Contender", "Images a second", "× plain loop", "Start-up, s", "Peak memory, MB")
 for name in options.workloads:
     with tempfile.TemporaryDirectory() as folder:
-        settings = WORKLOADS[name].settings(WORKLOADS[name].save(options.data, Path(folder) / "data.npz"))
+        settings = WORKLOADS[name].settings(
+            WORKLOADS[name].save(options.data, Path(folder) / "data.npz"), options.device
+        )
         rates = []
         for contender, (script, more) in CONTENDERS.items():
             rounds = options.rounds * (2 if script == "ours.py" else 1)

@@ -35,10 +35,10 @@ class Workload(NamedTuple):
         np.savez(path, x_train=data.train.x[rows], y_train=data.train.y[rows], client_train=owners, **test)
         return path
 
-    def settings(self, path: Path) -> dict[str, Any]:
+    def settings(self, path: Path, device: str) -> dict[str, Any]:
         """For `fedco.run`: one local epoch of FedAvg, and no evaluation before the end."""
         same = {key: getattr(self, key) for key in ("per_round", "batch_size", "lr", "momentum", "augment")}
-        fixed = {"method": "fedavg", "partition": "natural", "epochs": 1, "eval_every": 0, "device": "cpu"}
+        fixed = {"method": "fedavg", "partition": "natural", "epochs": 1, "eval_every": 0, "device": device}
         return {"data": str(path), "model": f"{HERE / 'models.py'}:{self.model}", **same, **fixed}
 
 
@@ -52,6 +52,7 @@ WORKLOADS = {
 def parser(description: str | None) -> argparse.ArgumentParser:
     found = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     found.add_argument("--data", default="cifar10", help="CIFAR-10, by name or as a path")
+    found.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for every contender")
     return found
 
 

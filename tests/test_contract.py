@@ -74,7 +74,7 @@ class Scattered:
         total, parts = Sum(), {worker: Sum() for worker in self.workers}
         for item in self.rng.sample(items, len(items)):
             worker = self.rng.choice(self.workers)
-            worker.serve(copy, item, parts[worker], advance)
+            advance(sum(worker.serve(copy, item, parts[worker])))
         for part in parts.values():
             total.merge(part)
         return total

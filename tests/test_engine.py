@@ -97,7 +97,7 @@ def test_the_recorded_configuration_repeats_the_run(train, vectors, tmp_path):
 
 
 def test_the_recorded_precision_is_the_one_in_use(train, monkeypatch):
-    monkeypatch.setattr("fedco.accel.network.HAS_BF16", False)
+    monkeypatch.setattr("fedco.accel.HAS_BF16", False)
     asked = train(**awkward_clients(), model=convolutional, precision="bf16")
     assert asked.config["precision"] == "fp32"
     assert model_bytes(asked) == model_bytes(train(**awkward_clients(), model=convolutional, precision="fp32"))

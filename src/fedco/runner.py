@@ -16,6 +16,7 @@ from fedco.engine.rounds import Federation
 from fedco.engine.worker import Worker
 from fedco.errors import Diverged, RunError, UserError, describe
 from fedco.events import Listener
+from fedco.executors.gpu import GpuExecutor
 from fedco.executors.local import LocalExecutor
 from fedco.records import Result
 
@@ -29,9 +30,9 @@ def execute(config: Config, objects: Mapping[str, Any], out: Path | None, listen
     if fresh and out is not None:
         RunFolder(out).refuse_if_used()
     job = plan(config, objects, listener)
-    workers, threads = job.config.workers, job.config.engine.threads
+    device, workers, threads = job.config.device, job.config.workers, job.config.engine.threads
     assert workers is not None and threads is not None
-    with closing(LocalExecutor(workers)) as executor, machine.tuned(threads):
+    with closing(executor_for(device, workers)) as executor, machine.tuned(threads, device):
         listener.begin("Preparing the model", 0)
         worker = Worker(job, listener.note)
         # Only now is the run known to be sound, so that a mistake leaves no folder behind.
@@ -47,6 +48,10 @@ def execute(config: Config, objects: Mapping[str, Any], out: Path | None, listen
                     listener.note(line)
                 Federation(worker, executor, folder, listener).run(server)
     return Result.read(folder.path)
+
+
+def executor_for(device: str, workers: int) -> GpuExecutor | LocalExecutor:
+    return GpuExecutor(workers) if device == "cuda" else LocalExecutor(workers)
 
 
 def describe_split(job: Job) -> dict[str, Any]:

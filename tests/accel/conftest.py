@@ -43,7 +43,7 @@ def _results(network, x, moments):
     assert all(gradient.is_contiguous() for gradient in gradients.values() if gradient is not None)
     found = terms | gradients | dict(network.model.named_buffers())
     found |= {"input": x.grad, "features": outputs.features, "frozen": network.frozen()(x.detach()).logits}
-    return {name: value.detach().double() for name, value in found.items() if value is not None}
+    return {name: value.detach().cpu().double() for name, value in found.items() if value is not None}
 
 
 @pytest.fixture

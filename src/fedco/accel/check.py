@@ -1,5 +1,8 @@
 """Compares a rewritten network with its stock model on a few rows, and leaves no trace of having done so."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,20 +27,27 @@ class _NoDropout(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _results(network: FastNetwork, x: Tensor, training: bool) -> list[Tensor]:
+@contextmanager
+def _trial(network: FastNetwork, x: Tensor) -> Iterator[None]:
+    """Runs the network in float32, and undoes what that did."""
     model, bf16 = network.model, network.bf16
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     network.bf16 = False
     try:
-        with undone(model), _NoDropout():
-            outputs = network.train(x.clone()) if training else network.frozen()(x.clone())
-            after = [buffer.detach().flatten().float() for buffer in model.buffers()]
-        results = [outputs.logits, outputs.features, torch.cat(after) if after else None]
-        return [result.detach() for result in results if result is not None]
+        with torch.random.fork_rng([x.device] if x.is_cuda else [], device_type="cuda"), undone(model):
+            yield
     finally:
         network.bf16, network._mode = bf16, None
         for buffer, before in buffers:
             buffer.detach().copy_(before)
+
+
+def _results(network: FastNetwork, x: Tensor, training: bool) -> list[Tensor]:
+    with _trial(network, x), _NoDropout():
+        outputs = network.train(x.clone()) if training else network.frozen()(x.clone())
+        after = [buffer.detach().flatten().float() for buffer in network.model.buffers()]
+        results = [outputs.logits, outputs.features, torch.cat(after) if after else None]
+    return [result.detach() for result in results if result is not None]
 
 
 def disagreement(network: FastNetwork, example: Tensor) -> str | None:
@@ -56,3 +66,22 @@ def disagreement(network: FastNetwork, example: Tensor) -> str | None:
         except Exception as error:
             return str(error).partition("\n")[0] or type(error).__name__
     return None
+
+
+def replay_obstacle(network: FastNetwork, example: Tensor) -> str | None:
+    """What the model does on the host, and a CUDA graph would therefore leave out."""
+    if any(program.opaque for program in network.programs.values()):
+        return "it has hooks"
+    trained = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
+    mode, generator = torch.cuda.get_sync_debug_mode(), torch.get_rng_state()
+    with _trial(network, example), warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            logits = network.train(example.clone()).logits
+            torch.autograd.grad(logits, trained, torch.ones_like(logits), allow_unused=True)
+            network.frozen()(example.clone())
+        except RuntimeError:
+            return "it waits for a value from the GPU, or sends one there"
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        return None if torch.get_rng_state().equal(generator) else "it draws random numbers on the host"

@@ -9,9 +9,8 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fedco.accel.classifier import LARGE
-from fedco.accel.kernels.simd import HAS_BF16
 from fedco.accel.patterns import hooked
-from fedco.accel.rewrite import Rewrite
+from fedco.accel.rewrite import CpuRewrite, Rewrite
 from fedco.accel.segment import Pass, Segment
 from fedco.accel.tracing import Holder, trace, undone
 from fedco.models.network import Moments, Network, watch_norms
@@ -57,9 +56,9 @@ def _dispatch(module: nn.Module, graph: Callable[[Tensor], Any], *args: Any, **k
 
 
 class FastNetwork(Network):
-    def __init__(self, model: nn.Module, head: str | None, bf16: bool) -> None:
-        # Without the processor's support, bfloat16 would only be slower.
-        super().__init__(model, head, bf16 and HAS_BF16)
+    def __init__(self, model: nn.Module, head: str | None, bf16: bool, rewrite: type[Rewrite] = CpuRewrite) -> None:
+        super().__init__(model, head, bf16)
+        self._kind = rewrite
         self.state = Pass({module: name for name, module in model.named_modules()})
         self.programs: dict[bool, Program] = {}
         """By training mode. Without them the network is stock."""
@@ -69,6 +68,9 @@ class FastNetwork(Network):
                 self.programs[training] = Program(opaque=hooked(model))
                 self._rewrite(model, self.programs[training])
         self._watched = {name: layer for name, layer in self.norms.items() if layer in self.programs[True].stock}
+
+    def twin(self, model: nn.Module) -> Network:
+        return FastNetwork(model, self.head, self.bf16, self._kind) if self.programs else super().twin(model)
 
     def _rewrite(self, module: nn.Module, program: Program) -> None:
         holder = Holder(module)
@@ -81,7 +83,7 @@ class FastNetwork(Network):
             program.stock.update(module.modules())
             rest = _parts(module)
         else:
-            rewrite = Rewrite(holder, traced, self.state)
+            rewrite = self._kind(holder, traced, self.state)
             program.graphs[module] = fx.GraphModule(holder, rewrite.graph).forward
             program.segments += rewrite.segments
             program.stock.update(inner for layer in rewrite.stock for inner in layer.modules())

@@ -14,6 +14,8 @@ from fedco.accel.segment import Pass, Segment
 
 
 class Rewrite:
+    """Copies a graph for channels-last tensors. A subclass puts its device's kernels in place of some nodes."""
+
     def __init__(self, root: nn.Module, traced: fx.Graph, state: Pass) -> None:
         self.graph = fx.Graph()
         self.segments: list[Segment] = []
@@ -21,17 +23,54 @@ class Rewrite:
         """The modules that the new graph calls as they are."""
         self._patterns, self._state = Patterns(root, traced), state
         self._values: dict[fx.Node, fx.Node] = {}
-        self._run: list[fx.Node] = []
         for node in traced.nodes:
             if self._patterns.kind(node) is nn.Identity:
                 node.replace_all_uses_with(node.all_input_nodes[0])
                 traced.erase_node(node)
         for node in traced.nodes:
-            if self._joins(node):
-                self._run.append(node)
-            else:
-                self._end_run()
-                self._copy(node)
+            self._visit(node)
+
+    def _visit(self, node: fx.Node) -> None:
+        self._copy(node)
+
+    def _copy(self, node: fx.Node) -> None:
+        if (layer := self._patterns.layer(node)) is not None:
+            self.stock.append(layer)
+        copy = self._values[node] = self.graph.node_copy(node, self._values.__getitem__)
+        copy.type = None
+        if copy.op == "call_method" and copy.target in ("view", "view_as"):
+            # Channels-last memory cannot always be viewed in the shape that the model asks for.
+            copy.target = str(copy.target).replace("view", "reshape")
+
+    def _call(self, function: Callable[..., Any], *inputs: fx.Node) -> fx.Node:
+        def fused(*values: Any) -> Any:
+            return function(*values)
+
+        return self.graph.call_function(fused, tuple(self._values[node] for node in inputs))
+
+
+class CpuRewrite(Rewrite):
+    def __init__(self, root: nn.Module, traced: fx.Graph, state: Pass) -> None:
+        self._run: list[fx.Node] = []
+        super().__init__(root, traced, state)
+
+    def _visit(self, node: fx.Node) -> None:
+        if self._joins(node):
+            self._run.append(node)
+            return
+        self._end_run()
+        layer = self._patterns.layer(node)
+        if self._patterns.is_linear(node):
+            self.stock.append(layer)
+            self._values[node] = self._call(partial(linear, layer), *node.all_input_nodes)
+        elif self._patterns.kind(node) is nn.Dropout:
+            self._values[node] = self._call(
+                lambda x: dropout(x, layer.p, layer.training, layer.inplace), *node.all_input_nodes
+            )
+        else:
+            self._copy(node)
+            if node.target is functional.dropout and node.kwargs.keys() == {"p", "training", "inplace"}:
+                self._values[node].target = dropout
 
     def _joins(self, node: fx.Node) -> bool:
         patterns, run = self._patterns, self._run
@@ -54,28 +93,3 @@ class Rewrite:
                 self._values[node] = self.graph.call_function(operator.getitem, (results, index))
             self.segments.append(segment)
             self._run = []
-
-    def _copy(self, node: fx.Node) -> None:
-        if (layer := self._patterns.layer(node)) is not None:
-            self.stock.append(layer)
-        if self._patterns.is_linear(node):
-            self._values[node] = self._call(partial(linear, layer), *node.all_input_nodes)
-            return
-        if self._patterns.kind(node) is nn.Dropout:
-            self._values[node] = self._call(
-                lambda x: dropout(x, layer.p, layer.training, layer.inplace), *node.all_input_nodes
-            )
-            return
-        copy = self._values[node] = self.graph.node_copy(node, self._values.__getitem__)
-        copy.type = None
-        if copy.target is functional.dropout and copy.kwargs.keys() == {"p", "training", "inplace"}:
-            copy.target = dropout
-        if copy.op == "call_method" and copy.target in ("view", "view_as"):
-            # Channels-last memory cannot always be viewed in the shape that the model asks for.
-            copy.target = str(copy.target).replace("view", "reshape")
-
-    def _call(self, function: Callable[..., Any], *inputs: fx.Node) -> fx.Node:
-        def fused(*values: Any) -> Any:
-            return function(*values)
-
-        return self.graph.call_function(fused, tuple(self._values[node] for node in inputs))

@@ -1,5 +1,7 @@
 """Rows of a data set as the normalised tensor that a model takes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -52,6 +54,12 @@ class Batcher:
         self._fill(images, x, rows, moves, np.zeros_like(self._centre), np.ones_like(self._scale))
         autoaugment(images, rng)
         return self.plain(images, np.arange(len(rows)))
+
+    def epoch(
+        self, x: np.ndarray, rows: np.ndarray, sizes: list[int], rng: np.random.Generator
+    ) -> Iterator[torch.Tensor]:
+        """`rows`, augmented, in batches of these sizes."""
+        return (self.augmented(x, batch, rng) for batch in np.split(rows, np.cumsum(sizes[:-1], dtype=int)))
 
     def _tensor(self, x: np.ndarray, rows: np.ndarray, moves: np.ndarray) -> torch.Tensor:
         out = torch.empty((len(rows), *self._sample_shape), dtype=torch.float32, device="cpu")

@@ -8,7 +8,7 @@ import torch
 
 from fedco.engine.job import Job
 from fedco.engine.sums import Sum
-from fedco.engine.worker import Advance, Executor, Worker, batch_bounds
+from fedco.engine.worker import Advance, Executor, Work, Worker, batch_bounds
 from fedco.events import Listener
 from fedco.methods.context import Frozen
 from fedco.models.weights import Weights
@@ -26,7 +26,7 @@ class Evaluate:
 
     weights: Weights
 
-    def serve(self, worker: Worker, item: tuple[str, int, int], total: Sum, advance: Advance) -> None:
+    def serve(self, worker: Worker, item: tuple[str, int, int], total: Sum) -> Work:
         name, start, stop = item
         job = worker.job
         model = worker.once("model", lambda: _exact(worker, self.weights))
@@ -39,7 +39,7 @@ class Evaluate:
             total.add("classes", _count(job.data.test.y[right], len(job.data.classes)))
             if (owners := _test_owners(job)) is not None:
                 total.add("owners", _count(owners[right], len(job.data.owners)))
-        advance(len(rows))
+        yield len(rows)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class EvaluateOwn:
     weights: Weights
     round: int
 
-    def serve(self, worker: Worker, item: int, total: Sum, advance: Advance) -> None:
+    def serve(self, worker: Worker, item: int, total: Sum) -> Work:
         job = worker.job
         labels, classes = job.data.test.y, len(job.data.classes)
         counts = np.bincount(job.data.train.y[job.shards[item]], minlength=classes)
@@ -68,7 +68,7 @@ class EvaluateOwn:
                 else (counts / np.bincount(labels[rows], None, classes).clip(1))[labels[rows]]
             )
             total.records[item] = float(np.average(hits, weights=shares))
-        advance(1)
+        yield 1
 
 
 @dataclass(frozen=True)

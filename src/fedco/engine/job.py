@@ -22,6 +22,7 @@ from fedco.models import factory
 from fedco.models.factory import ModelSource
 from fedco.seeds import Purpose, stream
 
+GPU_WORKERS = 16
 _LOCATE = {"data": sources.locate, "model": factory.locate, "method": registry.canonical}
 
 
@@ -104,7 +105,7 @@ def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
     at_once = 1 if any(choice.kind.reference == "pooled" for choice in registry.choices(method)) else per_round
     # Threads can change a result's last bits, so their number must not follow the number of workers.
     threads = config.engine.threads or max(1, machine.cores() // at_once)
-    workers = 1 if device == "cuda" else max(1, min(machine.cores() // threads, at_once))
+    workers = max(1, min(GPU_WORKERS if device == "cuda" else machine.cores() // threads, at_once))
     config = config.model_copy(
         update={
             "model": config.model or factory.default_for(data.input_shape),

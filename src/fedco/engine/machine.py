@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -18,19 +18,28 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def has_bf16() -> bool:
+def has_bf16(device: str = "cpu") -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextmanager
-def tuned(threads: int) -> Iterator[None]:
-    """Fix PyTorch's threads, and have glibc keep freed memory: faulting it in again halves a deep model's speed."""
+def tuned(threads: int, device: str = "cpu") -> Iterator[None]:
+    """Fix PyTorch's threads, and have glibc keep freed memory: faulting it in again halves a deep model's speed.
+
+    On a GPU, cuDNN keeps to kernels that repeat exactly, and float32 is not cut to TF32.
+    """
+    exact = (
+        torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False) if device == "cuda" else nullcontext()
+    )
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     _set(libc, _KEEP)
     try:
-        yield
+        with exact:
+            yield
     finally:
         torch.set_num_threads(before)
         _set(libc, _USUAL)

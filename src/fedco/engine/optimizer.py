@@ -32,8 +32,7 @@ class Optimizer:
         live = {i: parameter.grad for i, parameter in enumerate(trained) if parameter.grad is not None}
         for correction in corrections:
             views = self._binding.layout.parameter_views(correction)
-            for i, gradient in live.items():
-                gradient.add_(views[i])
+            torch._foreach_add_([*live.values()], [views[i] for i in live])
         parameters: list[Tensor] = [trained[i] for i in live]
         state: list[Any] = [[tensors[i] for i in live] for tensors in self._state]
         options: dict[str, Any] = {

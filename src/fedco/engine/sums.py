@@ -1,6 +1,7 @@
 """Sums in 64-bit fixed point, which come out the same in any order and any grouping."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from fedco.jit import kernel
 SCALE = 2.0**36
 """Numbers are kept to 1.5e-11, and a sum may reach 6.7e7."""
 LIMIT = 2**62
+LARGE = 1 << 16
+"""Fewer numbers than this are added sooner on the host."""
+Slot = TypeVar("Slot", np.ndarray, Tensor)
 
 
 def on_grid(value: float) -> float:
@@ -50,16 +54,14 @@ class Sum:
         before = np.zeros_like(after) if minus is None else minus.cpu().numpy()
         if key not in self.values:
             self.values[key] = np.zeros(after.shape, np.int64)
-        total = self._slot(key, after.shape)
+        total = _matching(key, self.values[key], after.shape)
         largest = _accumulate(total.reshape(-1), after.reshape(-1), before.reshape(-1), factor * SCALE)
-        if largest >= LIMIT:
-            raise OverflowError(key)
-        self.reach[key] = self.reach.get(key, 0) + largest
+        self._extend(key, largest)
 
     def merge(self, other: "Sum") -> None:
         for key, value in other.values.items():
             if key in self.values:
-                np.add(self._slot(key, value.shape), value, out=self.values[key])
+                np.add(_matching(key, self.values[key], value.shape), value, out=self.values[key])
             else:
                 self.values[key] = value.copy()
             self.reach[key] = self.reach.get(key, 0) + other.reach[key]
@@ -70,7 +72,36 @@ class Sum:
             raise Diverged(f"The sum of the clients' {key} is too large to hold.")
         return torch.from_numpy(self.values[key]).to(dtype).div_(SCALE * divisor)
 
-    def _slot(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        if self.values[key].shape != shape:
-            raise ValueError(f"Clients sent {key} in two shapes, {self.values[key].shape} and {shape}")
-        return self.values[key]
+    def _extend(self, key: str, largest: int) -> None:
+        if largest >= LIMIT:
+            raise OverflowError(key)
+        self.reach[key] = self.reach.get(key, 0) + largest
+
+
+@dataclass
+class DeviceSum(Sum):
+    """Adds large tensors on the device where they are, to the same bits. `fetched` completes it."""
+
+    large: dict[str, Tensor] = field(default_factory=dict)
+
+    def add(self, key: str, value: Tensor | float, minus: Tensor | None = None, factor: float = 1.0) -> None:
+        if not isinstance(value, Tensor) or value.numel() < LARGE:
+            return super().add(key, value, minus, factor)
+        after, before = value.detach().double(), 0 if minus is None else minus
+        exact = (after - before).mul_(factor * SCALE).masked_fill_(after == before, 0)
+        if key not in self.large:
+            self.large[key] = torch.zeros_like(exact, dtype=torch.int64, memory_format=torch.contiguous_format)
+        _matching(key, self.large[key], value.shape).add_(exact.long())
+        # Reading waits for the addition above, which another stream's can therefore never overlap.
+        largest = float(exact.abs_().max())
+        self._extend(key, int(largest) if largest < LIMIT else LIMIT)
+
+    def fetched(self) -> Sum:
+        values = self.values | {key: value.cpu().numpy() for key, value in self.large.items()}
+        return Sum(values, self.reach, self.records)
+
+
+def _matching(key: str, total: Slot, shape: tuple[int, ...]) -> Slot:
+    if total.shape != shape:
+        raise ValueError(f"Clients sent {key} in two shapes, {tuple(total.shape)} and {tuple(shape)}")
+    return total

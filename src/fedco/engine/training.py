@@ -1,19 +1,19 @@
 """Local training: a pure function of the broadcast, the client's state and data, and a seed."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
-from itertools import pairwise
 from math import isfinite
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedco.data.resident import upload
 from fedco.engine.store import as_tensors
 from fedco.engine.sums import Sum, on_grid
-from fedco.engine.worker import Advance, Worker, batch_bounds
+from fedco.engine.worker import Work, Worker, batch_bounds
 from fedco.errors import Diverged
-from fedco.methods.context import Batch, Client
+from fedco.methods.context import Client
 from fedco.models.weights import Weights
 from fedco.seeds import Purpose, global_generators, stream
 
@@ -30,14 +30,14 @@ class Train:
     by_size: bool = False
     """Weight by size, whatever the method says."""
 
-    def serve(self, worker: Worker, item: tuple[int, int], total: Sum, advance: Advance) -> None:
+    def serve(self, worker: Worker, item: tuple[int, int], total: Sum) -> Work:
         rank, index = item
         client = self._client(worker, rank, index)
         worker.load(client.start)
         rng = stream(worker.config.seed, Purpose.TRAINING, self.round, index)
         try:
             with global_generators(rng, worker.device):
-                loss = train_client(worker, client, rng, advance)
+                loss = yield from train_client(worker, client, rng)
                 self._contribute(worker, client, loss, total)
         except OverflowError as error:
             where = f"in round {self.round} on client {worker.job.client_names()[index]}"
@@ -48,9 +48,9 @@ class Train:
     def _client(self, worker: Worker, rank: int, index: int) -> Client:
         config, data, device = worker.config, worker.job.data, worker.device
         rows = worker.shards[index]
-        labels = torch.from_numpy(data.train.y[rows]).to(device)
+        labels = upload(data.train.y[rows], device)
         state = {key: value.to(device) for key, value in worker.store.load(index, self.round).items()}
-        worker.global_weights = worker.once("weights", lambda: self.weights.to(device))
+        worker.global_weights = self._weights(worker)
         shared = worker.once("shared", lambda: {key: value.to(device) for key, value in self.shared.items()})
         start = worker.personal(worker.global_weights, state)
         if worker.method.reference == "alone":  # whatever its other parts ask for, it hears of no other client
@@ -71,14 +71,17 @@ class Train:
             outputs=lambda model: worker.outputs(model, data.train.x, rows),
         )
 
+    def _weights(self, worker: Worker) -> Weights:
+        return worker.once("weights", lambda: self.weights.to(worker.device))
+
     @torch.no_grad()
     def _contribute(self, worker: Worker, client: Client, loss: float, total: Sum) -> None:
-        method, start = worker.method, self.weights
+        method, start = worker.method, self._weights(worker)
         weight = client.weight = on_grid((client.size if self.by_size else method.weighting(client)) / self.samples)
         end = worker.weights()
         total.add("parameters", end.parameters, start.parameters, weight * method.rescale(client))
         total.add("statistics", end.statistics, start.statistics, weight)
-        total.add("counters", end.counters.cpu() - start.counters, factor=weight)
+        total.add("counters", end.counters - start.counters, factor=weight)
         total.add("weight", weight)
         total.add("loss", loss, factor=client.size / self.samples)
         for key, value in method.send(client).items():
@@ -91,27 +94,20 @@ SENT = "sent "
 """Marks the keys of a sum that belong to the method's parts."""
 
 
-def train_client(worker: Worker, client: Client, rng: np.random.Generator, advance: Advance) -> float:
-    """Train the worker's model on the client's rows, and return the mean loss."""
-    config, method, network = worker.config, worker.method, worker.replica.network
+def train_client(worker: Worker, client: Client, rng: np.random.Generator) -> Generator[int, None, float]:
+    """Train the worker's model on the client's rows, and return the mean loss. Yields as `Work` does."""
+    config, step = worker.config, worker.step
     x, rows = worker.job.data.train.x, worker.shards[client.index]
-    bounds = batch_bounds(client.size, config.batch_size)
-    losses = client.counts.new_zeros((), dtype=torch.float64)
-    worker.optimizer.reset()
+    sizes = np.diff(batch_bounds(client.size, config.batch_size)).tolist()
+    step.begin(client, sizes)
     for _ in range(config.epochs):
         order = rng.permutation(client.size)
-        positions = torch.from_numpy(order).to(worker.device)
-        shuffled, labels = rows[order], client.labels[positions]
-        for start, stop in pairwise(bounds):
-            inputs = worker.batcher.augmented(x, shuffled[start:stop], rng).to(worker.device)
-            logits, features, moments = network.train(inputs, method.wants_moments)
-            batch = Batch(inputs, labels[start:stop], positions[start:stop], logits, cast(Tensor, features), moments)
-            with torch.enable_grad():
-                loss = method.loss(batch, client)
-            loss.backward()
-            worker.optimizer.step(method.corrections(client))
-            losses.add_(loss.detach(), alpha=stop - start)
-            advance(stop - start)
-        if not isfinite(losses):
+        positions = upload(order, worker.device)
+        inputs = worker.batcher.epoch(x, rows[order], sizes, rng)
+        for batch in zip(inputs, client.labels[positions].split(sizes), positions.split(sizes), strict=True):
+            step.take(*batch)
+            yield len(batch[0])
+        yield 0
+        if not isfinite(step.losses):
             raise OverflowError("loss")
-    return float(losses) / (config.epochs * client.size)
+    return float(step.losses) / (config.epochs * client.size)

@@ -1,8 +1,8 @@
 """What stays resident in a process that trains: the job, the method and the models."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Generator, Hashable
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from fedco.accel import accelerate
 from fedco.data.batches import Batcher
+from fedco.data.resident import ResidentBatcher
 from fedco.engine import machine
 from fedco.engine.job import Job
 from fedco.engine.optimizer import Optimizer
+from fedco.engine.step import ReplayedStep, Step
 from fedco.engine.store import ClientStore
 from fedco.engine.sums import Sum
 from fedco.methods import registry
@@ -25,6 +27,8 @@ from fedco.models.weights import Binding, Weights
 from fedco.seeds import Purpose, global_generators, stream
 
 Advance = Callable[[int], None]
+Work = Generator[int, None, None]
+"""Yields its progress, and 0 before it reads a result from the device. An executor may turn to other work at either."""
 
 
 def batch_bounds(samples: int, batch_size: int) -> list[int]:
@@ -38,7 +42,7 @@ def batch_bounds(samples: int, batch_size: int) -> list[int]:
 class Request(Protocol):
     """Work for many items, such as clients, whose results are summed. Any worker may serve any item."""
 
-    def serve(self, worker: "Worker", item: Any, total: Sum, advance: Advance) -> None: ...
+    def serve(self, worker: "Worker", item: Any, total: Sum) -> Work: ...
 
 
 class Executor(Protocol):
@@ -74,7 +78,10 @@ class Worker:
         self.method, parts = registry.assemble(job.method, config, {need for need in offers if offers[need]}, note)
         self.config = config.model_copy(update={"parts": parts, "precision": self._precision(model)})
         self.shards = job.shards.pooled() if self.method.reference == "pooled" else job.shards
-        self.replica = self._bind(model, head, note)
+        if self.device == "cuda":
+            self.batcher = ResidentBatcher(job.data, config.augment, "cuda", torch.cuda.mem_get_info()[0] // 4)
+        binding = Binding(model.to(self.device))
+        self.replica = Replica(self._network(model, head, note), binding)
         if self.config.precision == "bf16" and not self.replica.network.bf16:
             note("Computing in fp32, since this processor has no bf16 arithmetic for the fast path.")
             self.config = self.config.model_copy(update={"precision": "fp32"})
@@ -82,17 +89,35 @@ class Worker:
         self.layout = self.replica.binding.layout
         self.initial = Weights(*(vector.to("cpu", copy=True) for vector in self.weights()))
         self.kept = self.method.keeps(self.layout, list(norms))
-        self.optimizer = Optimizer(self.replica.binding, self.config)
-        # Enough samples to hide the cost of a call, and few enough for a layer's output to stay in the cache.
-        self.inference_batch = min(1024, max(8, 2**17 // prod(job.data.input_shape[1:])))
+        # Enough samples to hide the cost of a call and, on a CPU, few enough for a layer's output to stay in the cache.
+        pixels = 2**19 if self.device == "cuda" else 2**17
+        self.inference_batch = min(1024, max(8, pixels // prod(job.data.input_shape[1:])))
+        self._replays = self.replica.network.replayable
+        if self._replays and (others := [part.name for part in self.method.parts if not part.replayable]):
+            note(f"Clients train one at a time, since the part {others[0]} does not declare itself replayable.")
+            self._replays = False
+        self._equip()
+
+    def twin(self) -> "Worker":
+        """Another worker in this process, which shares the job and the data and repeats no check."""
+        twin = copy(self)
+        twin.replica = self._another_replica()
+        twin._equip()
+        return twin
+
+    def _equip(self) -> None:
+        network, binding = self.replica
+        kind = ReplayedStep if self._replays else Step
+        self.step = kind(network, Optimizer(binding, self.config), self.method, self.device)
+        self._spares: dict[str, Replica] = {}
         self._frozen: tuple[Weights, Frozen] | None = None
         self._request: Request | None = None
         self._memo: dict[Hashable, Any] = {}
 
-    def serve(self, request: Request, item: Any, total: Sum, advance: Advance) -> None:
+    def serve(self, request: Request, item: Any, total: Sum) -> Work:
         if request is not self._request:
             self._request, self._memo = request, {}
-        request.serve(self, item, total, advance)
+        return request.serve(self, item, total)
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Share a result among the items of one request."""
@@ -130,47 +155,45 @@ class Worker:
 
     def broadcast(self) -> Frozen:
         if self._frozen is None or self._frozen[0] is not self.global_weights:
-            self._frozen = self.global_weights, _freeze(self._global_replica, self.global_weights)
+            self._frozen = self.global_weights, self._freeze("global", self.global_weights)
         return self._frozen[1]
 
     def other(self, weights: Weights) -> Frozen:
-        return _freeze(self._spare_replica, weights)
+        return self._freeze("other", weights)
 
     def outputs(self, model: Frozen, x: np.ndarray, rows: np.ndarray) -> Outputs:
         batches = np.split(rows, batch_bounds(len(rows), self.inference_batch)[1:-1])
-        found = [model(self.batcher.plain(x, batch).to(self.device)) for batch in batches]
+        found = [model(self.batcher.plain(x, batch)) for batch in batches]
         features = [output.features for output in found if output.features is not None]
         return Outputs(torch.cat([output.logits for output in found]), torch.cat(features) if features else None, {})
 
-    @cached_property
-    def _global_replica(self) -> Replica:
-        return self._bind(*self._build(), lambda _: None)
+    def _freeze(self, role: str, weights: Weights) -> Frozen:
+        if role not in self._spares:
+            self._spares[role] = self._another_replica()
+        network, binding = self._spares[role]
+        binding.load(weights)
+        return network.frozen()
 
-    @cached_property
-    def _spare_replica(self) -> Replica:
-        return self._bind(*self._build(), lambda _: None)
+    def _another_replica(self) -> Replica:
+        model = self._build()[0].to(self.device)
+        binding = Binding(model)
+        return Replica(self.replica.network.twin(model), binding)
 
     def _build(self) -> tuple[nn.Module, str | None]:
         job = self.job
         with global_generators(stream(job.config.seed, Purpose.WEIGHTS)):
             return factory.build(job.model, len(job.data.classes), self._example, job.config.projection)
 
-    def _bind(self, model: nn.Module, head: str | None, note: Callable[[str], None]) -> Replica:
-        binding = Binding(model.to(self.device))
+    def _network(self, model: nn.Module, head: str | None, note: Callable[[str], None]) -> Network:
         bf16 = self.config.precision == "bf16"
-        if self.config.engine.fast and self.device == "cpu":
-            return Replica(accelerate(model, head, self._example, bf16, note), binding)
-        return Replica(Network(model, head, bf16), binding)
+        if self.config.engine.fast:
+            return accelerate(model, head, self._example.to(self.device), bf16, note)
+        return Network(model, head, bf16)
 
     def _precision(self, model: nn.Module) -> str:
         config = self.job.config
         if config.precision != "auto":
             return config.precision
-        # Only the fused convolutions gain from bf16. Elsewhere the casts cost more than they save.
-        gains = config.engine.fast and self.device == "cpu" and any(isinstance(m, nn.Conv2d) for m in model.modules())
-        return "bf16" if gains and machine.has_bf16() else "fp32"
-
-
-def _freeze(replica: Replica, weights: Weights) -> Frozen:
-    replica.binding.load(weights)
-    return replica.network.frozen()
+        # Only convolutions on the fast path gain from bf16. Elsewhere the casts cost more than they save.
+        gains = config.engine.fast and any(isinstance(m, nn.Conv2d) for m in model.modules())
+        return "bf16" if gains and machine.has_bf16(self.device) else "fp32"

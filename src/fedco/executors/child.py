@@ -40,7 +40,8 @@ def _exchange(parent: Connection, worker: Worker, requests: Board, replies: Boar
     request, total = requests.get(parent.recv()), Sum()
     while (item := parent.recv()) is not None:
         progress = _Progress(parent.send)
-        worker.serve(request, item, total, progress.advance)
+        for amount in worker.serve(request, item, total):
+            progress.advance(amount)
         parent.send(("served", progress.unsent))
     parent.send(("sum", replies.put(total)))
 

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import chain
 from typing import Any
 
 from fedco.engine.sums import Sum
@@ -40,9 +41,10 @@ class LocalExecutor:
         if queue and self._remotes:
             receipt = self._requests.put(request)
             helping = [remote.help(receipt, queue, advance) for remote in self._remotes]
-        self._worker.serve(request, first, total, advance)
-        for item in _drain(queue):
-            self._worker.serve(request, item, total, advance)
+        for item in chain([first], _drain(queue)):
+            with closing(self._worker.serve(request, item, total)) as work:
+                for amount in filter(None, work):
+                    advance(amount)
         for future in helping:
             if not future.cancel() and (part := future.result()) is not None:
                 total.merge(part)

@@ -29,7 +29,9 @@ class FedProc(Part):
     def send(self, client: Client) -> dict[str, Tensor]:
         features = client.outputs(client.models.own()).features
         assert features is not None
-        sums = features.new_zeros(len(client.counts), features.shape[1]).index_add_(0, client.labels, features)
+        # `index_add` would add in a changing order on a GPU.
+        by_class = features[client.labels.argsort(stable=True)]
+        sums = torch.segment_reduce(by_class, "sum", lengths=client.counts.long())
         # Both are divided by the same number, which keeps the sums small however much data there is.
         return {"fedproc.sums": sums / client.population, "fedproc.counts": client.counts / client.population}
 

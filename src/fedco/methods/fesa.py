@@ -23,20 +23,20 @@ class FeSA(Part):
     weight: float = Field(0.005, ge=0, description="λ")
 
     def penalty(self, batch: Batch, client: Client) -> Tensor | None:
-        layers, target, segment = self._targets(client, tuple(batch.moments))
+        layers, target, bounds = self._targets(client, tuple(batch.moments))
         if not layers:
             return None
         # One vector for all layers, since a norm for each would cost a deep model hundreds of small operations.
         gap = torch.cat([moment for layer in layers for moment in batch.moments[layer]]) - target
-        squares = gap.new_zeros(2 * len(layers)).index_add(0, segment, gap * gap)
+        squares = torch.segment_reduce(gap * gap, "sum", offsets=bounds, unsafe=True)
         # The floor gives a norm of zero the gradient zero.
         return self.weight * squares.clamp(min=1e-24).sqrt().sum()
 
     @once
     def _targets(self, client: Client, seen: tuple[str, ...]) -> tuple[list[str], Tensor, Tensor]:
-        """The layers that have running statistics, those statistics end to end, and the norm that each entry is in."""
+        """The layers that have running statistics, those statistics end to end, and where each begins and ends."""
         layout = client.models.layout
         layers = [layer for layer in seen if f"{layer}.running_mean" in layout.places]
         pieces = [layout.view(client.start, f"{layer}.running_{kind}") for layer in layers for kind in ("mean", "var")]
-        sizes = client.labels.new_tensor([len(piece) for piece in pieces])
-        return layers, torch.cat([client.counts[:0], *pieces]), torch.repeat_interleave(sizes)
+        bounds = client.labels.new_tensor([0, *map(len, pieces)]).cumsum(0)
+        return layers, torch.cat([client.counts[:0], *pieces]), bounds

@@ -28,6 +28,7 @@ class Method:
             raise UserError(f"{references[0].name} and {references[1].name} are two baselines. Keep one of them.")
         self.reference = references[0].reference if references else None
         self.wants_moments = any("moments" in part.needs for part in self.parts)
+        self.steps_by_client = any(self._filling[hook] for hook in ("objective", *ADDITIVE))
         self.weighs = bool(self._filling["weighting"]) and not self.reference
         self._sole = {hook: claimants[0] if claimants else Part() for hook, claimants in self._filling.items()}
 

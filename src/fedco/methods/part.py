@@ -34,10 +34,17 @@ class Part(Settings):
     needs: ClassVar[tuple[Need, ...]] = ()
     reference: ClassVar[Literal["pooled", "alone"] | None] = None
     """Set on the two baselines that are no federation, and so send nothing."""
+    replayable: ClassVar[bool] = True
+    """Lets a GPU replay the step, and train clients side by side. A part of your own must set it itself.
+
+    It promises that no hook draws from the host's generators, and that from a client's second batch of each size on,
+    `objective`, `penalty` and `correction` run the same tensor operations and read no tensor's value in Python.
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.name = cls.__name__.lower()
+        cls.replayable = vars(cls).get("replayable", cls.__module__.startswith("fedco."))
 
     @classmethod
     def fills(cls, hook: str) -> bool:

@@ -23,6 +23,9 @@ class Outputs(NamedTuple):
 class Network:
     """A model on stock PyTorch. The fast path overrides `_training` and `_frozen`, and shares the model's tensors."""
 
+    replayable = False
+    """Whether a CUDA graph of one call does what any later call would."""
+
     def __init__(self, model: nn.Module, head: str | None, bf16: bool = False) -> None:
         """`head` names the final linear layer."""
         self.model, self.head, self.bf16 = model, head, bf16
@@ -31,6 +34,10 @@ class Network:
         self._mode: bool | None = None
         if head is not None:
             model.get_submodule(head).register_forward_pre_hook(self._keep_features)
+
+    def twin(self, model: nn.Module) -> "Network":
+        """A network of this kind for another copy of the model."""
+        return Network(model, self.head, self.bf16)
 
     def train(self, x: Tensor, moments: bool = False) -> Outputs:
         """A forward pass in training mode, which moves BatchNorm's running statistics."""

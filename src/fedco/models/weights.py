@@ -1,7 +1,7 @@
 """A model's tensors as three flat vectors, one for each kind."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -80,14 +80,21 @@ class Binding:
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         self.parameters.copy_(weights.parameters)
-        for layer, name, place in self._others:
-            getattr(layer, name).copy_(place.view(weights[place.kind]))
+        for own, views in self._pairs(weights):
+            torch._foreach_copy_(own, views)
 
     @torch.no_grad()
     def read(self) -> Weights:
         """The model's weights. The parameters are the live vector, not a copy."""
         sizes, new = self.layout.sizes, self.parameters.new_empty
         weights = Weights(self.parameters, new(sizes[1]), new(sizes[2], dtype=torch.int64))
-        for layer, name, place in self._others:
-            place.view(weights[place.kind]).copy_(getattr(layer, name))
+        for own, views in self._pairs(weights):
+            torch._foreach_copy_(views, own)
         return weights
+
+    def _pairs(self, weights: Weights) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """The model's other tensors beside their views in `weights`. Each kind is one launch on a GPU."""
+        for kind in 1, 2:
+            if found := [other for other in self._others if other[2].kind == kind]:
+                own = [getattr(layer, name) for layer, name, _ in found]
+                yield own, [place.view(weights[kind]) for *_, place in found]

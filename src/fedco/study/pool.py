@@ -24,7 +24,7 @@ Failure = dict[str, str]
 class Task(NamedTuple):
     method: str
     config: Config
-    """Its `workers` is the most that the cell has use for."""
+    """Its `workers` is the most processes that the cell has use for, or None on a GPU, where workers are streams."""
     folder: Path
 
 
@@ -93,7 +93,7 @@ def _take(queue: deque[Task], workers: int) -> Iterator[Task]:
     """Tasks, each with at most `workers`, while other threads take from the same queue."""
     with suppress(IndexError):
         while task := queue.popleft():
-            most = min(workers, task.config.workers or workers)
+            most = task.config.workers and min(workers, task.config.workers)
             yield task._replace(config=task.config.model_copy(update={"workers": most}))
 
 

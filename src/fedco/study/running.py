@@ -67,10 +67,13 @@ def _how_to_go_on(folder: Path) -> str:
 
 def processes(grid: Grid) -> int:
     """How many may train at once."""
-    settings = grid.plan.settings
-    if settings.get("device") != "cpu" and torch.cuda.is_available():
+    if _on_gpu(grid):
         return grid.workers or 1
-    return grid.workers or max(1, machine.cores() // settings.get("engine.threads", 1))
+    return grid.workers or max(1, machine.cores() // grid.plan.settings.get("engine.threads", 1))
+
+
+def _on_gpu(grid: Grid) -> bool:
+    return grid.plan.settings.get("device") != "cpu" and torch.cuda.is_available()
 
 
 def unfinished(entries: list[Entry], folder: Path) -> dict[str, tuple[Entry, int]]:
@@ -118,7 +121,7 @@ class _Progress:
             config, objects[entry.method] = self.grid.configure(
                 entry.method, entry.seed, entry.point | entry.tuned | trial
             )
-            config = config.model_copy(update={"workers": entry.resolved["per_round"]})
+            config = config.model_copy(update={"workers": None if _on_gpu(self.grid) else entry.resolved["per_round"]})
             tasks.append(pool.Task(entry.method, config, self.folder / entry.folder))
             waiting[tasks[-1].folder] = entry
             (tasks[-1].folder / FAILURE).unlink(missing_ok=True)

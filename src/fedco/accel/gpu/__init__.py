@@ -1,0 +1,1 @@
+"""The fast path on a GPU. Importing its kernels needs Triton."""
