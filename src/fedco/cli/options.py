@@ -34,7 +34,7 @@ FLAGS = {
     "seed": ("S", "Default: 0"),
     "device": ("NAME", "auto (default), cpu or cuda"),
     "precision": ("NAME", "auto (default), fp32 or bf16"),
-    "workers": ("W", "Processes that train. Default: one a core"),
+    "workers": ("W", "Clients that train at once. Default: one a core"),
     "executor": ("NAME", "local"),
 }
 Command = Callable[..., None]
