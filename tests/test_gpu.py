@@ -90,11 +90,25 @@ class Counting(Part):
         return batch.logits.square().mean() / client.memo["steps"]
 
 
-@pytest.mark.parametrize("change", [{"model": Branching(6, 4)}, {"model": Waiting(6, 4)}, {"method": Counting()}])
-def test_what_cannot_be_replayed_is_computed_and_said(change, train, vectors):
+class Exact(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cuda", enabled=False):
+            return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model": nn.Sequential(Branching(6, 5), nn.Linear(5, 4))}, "cannot be traced"),
+        ({"model": nn.Sequential(Waiting(6, 5), nn.Linear(5, 4))}, "waits for a value"),
+        ({"model": nn.Sequential(Exact(6, 5), nn.Linear(5, 4))}, "autocast"),
+        ({"method": Counting()}, "replayable"),
+    ],
+)
+def test_what_cannot_be_replayed_is_computed_and_said(change, cause, train, vectors):
     settings, heard = {"data": vectors, "clients": 3, "batch_size": 8, "method": "fedavg"} | change, Heard()
     found = train(**settings, device="cuda", workers=3, progress=heard)
-    assert sum("one at a time" in note for note in heard.notes) == 1
+    assert [cause in note for note in heard.notes if "one at a time" in note] == [True]
     torch.testing.assert_close(flat(found), flat(train(**settings)), rtol=1e-3, atol=1e-4)
 
 

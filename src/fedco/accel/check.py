@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -72,6 +72,8 @@ def replay_obstacle(network: FastNetwork, example: Tensor) -> str | None:
     """What the model does on the host, and a CUDA graph would therefore leave out."""
     if any(program.opaque for program in network.programs.values()):
         return "it has hooks"
+    if any(isinstance(layer, nn.RNNBase) and layer.dropout for layer in network.model.modules()):
+        return "cuDNN keeps one state for the dropout of all recurrent layers"
     trained = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
     mode, generator = torch.cuda.get_sync_debug_mode(), torch.get_rng_state()
     with _trial(network, example), warnings.catch_warnings(action="ignore"):

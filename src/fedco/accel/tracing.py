@@ -48,8 +48,8 @@ class _Tracer(fx.Tracer):
         return super().create_node(*args, **kwargs)
 
 
-def _context() -> tuple[bool, bool]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+def _context() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
 
 
 def _random_state() -> tuple[Any, ...]:
@@ -121,7 +121,8 @@ def trace(holder: Holder) -> fx.Graph:
     if "forward" in vars(holder.inner):
         raise Untraceable("its forward method was replaced")
     # With autocast on, a region that turns it off shows as a change.
-    with undone(holder.inner) as change, _no_custom_functions(), torch.enable_grad(), torch.autocast("cpu"):
+    cpu, gpu = torch.autocast("cpu"), torch.autocast("cuda", enabled=any(p.is_cuda for p in holder.parameters()))
+    with undone(holder.inner) as change, _no_custom_functions(), torch.enable_grad(), cpu, gpu:
         graph = _Tracer().trace(holder)
         if reason := change():
             raise Untraceable(reason)

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import cast
 
 import torch
@@ -38,6 +39,9 @@ class Step:
         self._optimizer.step(self._method.corrections(self._client))
         self.losses.add_(loss.detach(), alpha=len(labels))
 
+    def close(self) -> None:
+        """Free what the device holds for the step, without waiting for the garbage collector."""
+
 
 class ReplayedStep(Step):
     """Computes the first batch of each size, captures the second, and replays that from then on.
@@ -50,8 +54,11 @@ class ReplayedStep(Step):
         super().__init__(network, optimizer, method, device)
         self._buffers: dict[int, list[Tensor]] = {}
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        self._newest: torch.cuda.CUDAGraph | None = None
-        """The graphs share one pool of memory, which lives as long as one of them does."""
+        self._first: torch.cuda.CUDAGraph | None = None
+        """Keeps alive the pool of memory that the graphs share.
+
+        Freeing a graph can free its stream's cuBLAS workspace, which the others use. So they all go together.
+        """
 
     def begin(self, client: Client, sizes: list[int]) -> None:
         super().begin(client, sizes)
@@ -69,18 +76,27 @@ class ReplayedStep(Step):
             return
         torch._foreach_copy_(self._buffers[size], batch)
         if size not in self._graphs:
-            self._graphs[size] = self._newest = self._capture(lambda: compute(*self._buffers[size]))
+            self._graphs[size] = self._capture(lambda: compute(*self._buffers[size]))
+            self._first = self._first or self._graphs[size]
         self._graphs[size].replay()
+
+    def close(self) -> None:
+        self._buffers, self._graphs, self._first = {}, {}, None
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` would wait for every other client on the device, and empty the allocator's cache.
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # CUDA forbids freeing an old graph during a capture
-        graph.capture_begin(self._newest.pool() if self._newest else None, capture_error_mode="thread_local")
         try:
+            graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
             work()
-        finally:
+        except BaseException:
+            with suppress(RuntimeError):  # which would hide the cause
+                graph.capture_end()
+            raise
+        else:
             graph.capture_end()
+        finally:
             if collecting:
                 gc.enable()
         return graph

@@ -181,7 +181,7 @@ class Worker:
 
     def _build(self) -> tuple[nn.Module, str | None]:
         job = self.job
-        with global_generators(stream(job.config.seed, Purpose.WEIGHTS)):
+        with global_generators(stream(job.config.seed, Purpose.WEIGHTS), self.device):
             return factory.build(job.model, len(job.data.classes), self._example, job.config.projection)
 
     def _network(self, model: nn.Module, head: str | None, note: Callable[[str], None]) -> Network:

@@ -13,6 +13,8 @@ from fedco.engine.sums import DeviceSum, Sum
 from fedco.engine.worker import Advance, Request, Work, Worker
 from fedco.seeds import global_generators
 
+STREAMS = 32
+"""PyTorch has this many for a device, and then hands out the same ones again."""
 AHEAD = 8
 """Steps that may wait on a stream. They keep the device busy while the thread attends to another client."""
 
@@ -21,7 +23,7 @@ class GpuExecutor:
     """A small batch fills a fraction of a GPU, and several clients fill it. Their number changes no result."""
 
     def __init__(self, workers: int) -> None:
-        self._most = workers
+        self._most = min(workers, STREAMS)
         self._lanes: list[_Lane] = []
 
     def start(self, worker: Worker, note: Callable[[str], None]) -> None:
@@ -53,7 +55,8 @@ class GpuExecutor:
         return total.fetched()
 
     def close(self) -> None:
-        self._lanes = []
+        while self._lanes:
+            self._lanes.pop().worker.step.close()
 
 
 class _Lane:

@@ -1,7 +1,8 @@
 """A model's tensors as three flat vectors, one for each kind."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -92,9 +93,11 @@ class Binding:
             torch._foreach_copy_(views, own)
         return weights
 
-    def _pairs(self, weights: Weights) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """The model's other tensors beside their views in `weights`. Each kind is one launch on a GPU."""
-        for kind in 1, 2:
-            if found := [other for other in self._others if other[2].kind == kind]:
-                own = [getattr(layer, name) for layer, name, _ in found]
-                yield own, [place.view(weights[kind]) for *_, place in found]
+    def _pairs(self, weights: Weights) -> Iterable[tuple[list[Tensor], list[Tensor]]]:
+        """The model's other tensors beside their views in `weights`. Each dtype is one launch on a GPU."""
+        pairs: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for layer, name, place in self._others:
+            tensor = getattr(layer, name)
+            pairs[tensor.dtype][0].append(tensor)
+            pairs[tensor.dtype][1].append(place.view(weights[place.kind]))
+        return pairs.values()
