@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from fedco.accel.check import disagreement
 from fedco.accel.network import FastNetwork
 from fedco.models.network import Network, Outputs
 
@@ -14,7 +15,7 @@ if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 pytest.importorskip("triton")
 
-from fedco.accel.gpu.norm import GpuRewrite  # noqa: E402
+from fedco.accel.gpu.norm import GpuRewrite, _Norm  # noqa: E402
 from fedco.engine.machine import tuned  # noqa: E402
 
 
@@ -71,3 +72,13 @@ def test_a_large_mean_costs_the_variance_no_digits():
 )
 def test_unusual_layers_and_a_single_value_stay_right(layer, shape, judge):
     judge(nn.Sequential(layer, nn.ReLU()), torch.randn(shape), make=OnDevice)
+
+
+def test_the_start_up_check_sees_a_wrong_gradient(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(36, 3))
+    network, x = FastNetwork(model.to(DEVICE), "4", False, GpuRewrite), torch.randn(4, 3, 5, 5).to(DEVICE)
+    assert disagreement(network, x, gradients=True) is None
+    right = _Norm.backward
+    monkeypatch.setattr(_Norm, "backward", lambda ctx, dy, *rest: right(ctx, -dy, *rest))
+    assert disagreement(network, x, gradients=False) is None
+    assert "differ" in disagreement(network, x, gradients=True)

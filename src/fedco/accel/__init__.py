@@ -22,7 +22,8 @@ def accelerate(model: nn.Module, head: str | None, example: Tensor, bf16: bool, 
     else:
         return Network(model, head, bf16)
     obstacle = network.programs[True].obstacle or network.programs[False].obstacle
-    if problem := disagreement(network, example):
+    # A GPU's kernels are built by a compiler and for a card that the tests may never have met.
+    if problem := disagreement(network, example, gradients=example.is_cuda):
         note(f"The model runs on stock PyTorch, because the fast path failed its check: {problem}")
         network.programs = {}
     elif example.is_cuda and (problem := obstacle or replay_obstacle(network, example)):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from fedco.accel.tracing import undone
 ROWS = 4
 TOLERANCE = 0.02
 """Far above float32's error, even where BatchNorm over few values magnifies it, and far below that of a wrong graph."""
+GRADIENT_TOLERANCE = 0.25
+"""A deep network's float32 gradients are themselves wrong by some percent."""
 
 
 class _NoDropout(TorchFunctionMode):
@@ -50,17 +53,26 @@ def _results(network: FastNetwork, x: Tensor, training: bool) -> list[Tensor]:
     return [result.detach() for result in results if result is not None]
 
 
-def disagreement(network: FastNetwork, example: Tensor) -> str | None:
+def _gradients(network: FastNetwork, x: Tensor) -> list[Tensor]:
+    trained = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
+    with _trial(network, x), _NoDropout():
+        found = torch.autograd.grad(network.train(x.clone()).logits.sin().sum(), trained, materialize_grads=True)
+    return [torch.cat([gradient.flatten() for gradient in found])]
+
+
+def disagreement(network: FastNetwork, example: Tensor, gradients: bool) -> str | None:
     """What is wrong with the rewrite, in float32. Errors of the stock model itself are raised."""
     x, programs = example[:ROWS], network.programs
-    for training in True, False:
+    trials = [(partial(_results, network, x, training), TOLERANCE) for training in (True, False)]
+    if gradients:
+        trials.append((partial(_gradients, network, x), GRADIENT_TOLERANCE))
+    for results, tolerance in trials:
         network.programs = {}
-        expected = _results(network, x, training)
+        expected = results()
         network.programs = programs
         try:
-            found = _results(network, x, training)
-            for ours, theirs in zip(found, expected, strict=True):
-                close = ours.shape == theirs.shape and (ours - theirs).norm() <= TOLERANCE * theirs.norm() + 1e-6
+            for ours, theirs in zip(results(), expected, strict=True):
+                close = ours.shape == theirs.shape and (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6
                 if not close and theirs.isfinite().all():
                     return "its results differ from stock PyTorch's"
         except Exception as error:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedco.engine.optimizer import Optimizer
+from fedco.errors import UserError, describe
 from fedco.methods.context import Batch, Client
 from fedco.methods.method import Method
 from fedco.models.network import Network
@@ -90,9 +91,13 @@ class ReplayedStep(Step):
         try:
             graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
             work()
-        except BaseException:
+        except BaseException as error:
             with suppress(RuntimeError):  # which would hide the cause
                 graph.capture_end()
+            if isinstance(error, RuntimeError):
+                raise UserError(
+                    f"The GPU cannot capture this step. Set engine.fast=false. {describe(error)}"
+                ) from error
             raise
         else:
             graph.capture_end()
