@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -79,10 +79,7 @@ class Config(Settings):
         return tomli_w.dumps(self.model_dump(exclude_none=True, exclude=unsaid) | self.parts)
 
 
-S = TypeVar("S", bound=Settings)
-
-
-def validate(kind: type[S], values: Mapping[str, Any], section: str = "", others: Iterable[str] = ()) -> S:
+def validate[S: Settings](kind: type[S], values: Mapping[str, Any], section: str = "", others: Iterable[str] = ()) -> S:
     """Build `kind`, or raise one line for each mistake. `others` are more names to suggest."""
     try:
         return kind.model_validate(values)

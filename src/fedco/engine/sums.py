@@ -1,7 +1,6 @@
 """Sums in 64-bit fixed point, which come out the same in any order and any grouping."""
 
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ SCALE = 2.0**36
 LIMIT = 2**62
 LARGE = 1 << 16
 """Fewer numbers than this are added sooner on the host."""
-Slot = TypeVar("Slot", np.ndarray, Tensor)
 
 
 def on_grid(value: float) -> float:
@@ -101,7 +99,7 @@ class DeviceSum(Sum):
         return Sum(values, self.reach, self.records)
 
 
-def _matching(key: str, total: Slot, shape: tuple[int, ...]) -> Slot:
+def _matching[Slot: (np.ndarray, Tensor)](key: str, total: Slot, shape: tuple[int, ...]) -> Slot:
     if total.shape != shape:
         raise ValueError(f"Clients sent {key} in two shapes, {tuple(total.shape)} and {tuple(shape)}")
     return total

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ClassVar, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, Literal
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -90,12 +90,7 @@ class Part(Settings):
         return weights
 
 
-P = TypeVar("P", bound=Part)
-R = TypeVar("R")
-A = ParamSpec("A")
-
-
-def once(compute: Callable[Concatenate[P, Client, A], R]) -> Callable[Concatenate[P, Client, A], R]:
+def once[P: Part, **A, R](compute: Callable[Concatenate[P, Client, A], R]) -> Callable[Concatenate[P, Client, A], R]:
     """Make a part's method compute its result once for each client, round and further arguments."""
 
     @wraps(compute)
