@@ -50,5 +50,5 @@ def _split(reference: str) -> tuple[Path, str]:
         raise UserError(f"Say what to take from the file, as in {reference.removesuffix(':')}:NAME.")
     file = Path(path).expanduser().resolve()
     if not file.is_file():
-        raise UserError(f"There is no file {file}.")
+        raise UserError(f"There is no file {file} that can be read.")
     return file, name

@@ -76,7 +76,9 @@ def _existing(text: str) -> Path:
         path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
         if text and (path.is_dir() or (path.is_file() and path.suffix.lower() in (".npz", *layout.SUFFIXES))):
             return path
-        exists = bool(text) and path.exists()
+        exists = bool(text and path.stat())  # `exists` would take a forbidden path for a missing one
+    except FileNotFoundError:
+        exists = False
     except (OSError, RuntimeError) as error:
         raise UserError(f"Cannot look for the data {text[:200]!r}: {getattr(error, 'strerror', error)}.") from None
     if exists:
