@@ -6,12 +6,9 @@ from pathlib import Path
 from workloads import WORKLOADS, parser, print_heading, print_row
 
 import fedco
+from fedco.engine.machine import has_bf16
 
-PATHS = {
-    "stock, fp32": {"precision": "fp32", "engine": {"fast": False}},
-    "fast, fp32": {"precision": "fp32"},
-    "fast, bf16": {"precision": "bf16"},
-}
+PATHS = [("stock", "fp32"), ("fast", "fp32"), ("fast", "bf16")]
 ROUNDS = 5
 
 options = parser(__doc__).parse_args()
@@ -20,6 +17,7 @@ with tempfile.TemporaryDirectory() as folder:
     settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"), options.device)
     settings |= {"method": "fedco", "rounds": ROUNDS, "progress": False, "report": False}
     print_heading("Path", *(f"Round {number + 1}" for number in range(ROUNDS)))
-    for name, path in PATHS.items():
-        result = fedco.run(**settings | path, out=Path(folder) / name)
+    for path, precision in PATHS if has_bf16(options.device) else PATHS[:2]:
+        name, engine = f"{path}, {precision}", {"fast": path == "fast"}
+        result = fedco.run(**settings, precision=precision, engine=engine, out=Path(folder) / name)
         print_row(name, *(f"{line['train_loss']:.3f}" for line in result.metrics))

@@ -6,11 +6,7 @@ from pathlib import Path
 from measure import measure
 from workloads import WORKLOADS, parser, print_heading, print_row
 
-CONTENDERS = {
-    "plain loop": ("plain.py", {}),
-    "fedco, fp32": ("ours.py", {"precision": "fp32"}),
-    "fedco": ("ours.py", {}),
-}
+from fedco.engine.machine import has_bf16
 
 arguments = parser(__doc__)
 arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -18,6 +14,9 @@ arguments.add_argument(
     "--rounds", type=int, default=4, help="for the plain loop; fedco's are shorter, and it gets twice as many"
 )
 options = arguments.parse_args()
+contenders = {"plain loop": ("plain.py", {}), "fedco, fp32": ("ours.py", {"precision": "fp32"})}
+if has_bf16(options.device):
+    contenders["fedco, bf16"] = "ours.py", {"precision": "bf16"}
 
 print_heading("Workload", "Contender", "Images a second", "× plain loop", "Start-up, s", "Peak memory, MB")
 for name in options.workloads:
@@ -26,7 +25,7 @@ for name in options.workloads:
             WORKLOADS[name].save(options.data, Path(folder) / "data.npz"), options.device
         )
         rates = []
-        for contender, (script, more) in CONTENDERS.items():
+        for contender, (script, more) in contenders.items():
             rounds = options.rounds * (2 if script == "ours.py" else 1)
             found = measure(script, settings | more | {"rounds": rounds})
             rates.append(found.rate)
