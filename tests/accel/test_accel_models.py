@@ -302,3 +302,15 @@ assert LANES == 8 and not {"torch._dynamo", "torchvision"} & sys.modules.keys()
 def test_a_processor_without_avx512():
     limits = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "ONEDNN_MAX_CPU_ISA": "AVX2"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | limits, check=True)
+
+
+def test_a_frozen_model_ties_up_no_block_of_a_training_step(monkeypatch):
+    idle = {}
+    monkeypatch.setattr("fedco.accel.tape._idle", idle)
+    model, x = nn.Sequential(nn.Conv2d(512, 1024, 1), nn.ReLU(), nn.Conv2d(1024, 8, 1)), torch.randn(16, 512, 8, 8)
+    network = accelerate(model, None, x, False, pytest.fail)
+    network.train(x).logits.sum().backward()
+    frozen, before = network.frozen(), sum(block.size for block in idle.values())
+    for size in 1, 2, 3:
+        frozen(x[:size])
+    assert sum(block.size for block in idle.values()) >= before > 4 << 20

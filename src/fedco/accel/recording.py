@@ -64,7 +64,7 @@ def uses_batch(norm: Any) -> bool:
 class Recording:
     def __init__(self, bf16: bool, learning: bool) -> None:
         self.like, self.learning = np.uint16(0) if bf16 else np.float32(0), learning
-        self.setup, self.forward, self.backward = Tape(), Tape(), Tape()
+        self.setup, self.forward, self.backward = Tape(pooled=False), Tape(), Tape()
         self.tensors: list[tuple[Slot, Buffer]] = []
         self.gradients: list[tuple[Slot, Buffer]] = []
         self.moments, self.dmoments = Buffer(), Buffer()

@@ -72,7 +72,9 @@ def arrange(lives: dict[Buffer, tuple[int, float]]) -> None:
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, pooled: bool = True) -> None:
+        """Memory that is kept for long is not `pooled`, since it would tie up a block of many times its size."""
+        self._pooled = pooled
         self._calls: list[tuple[Callable[..., None], tuple[Any, ...], tuple[Buffer | None, ...]]] = []
         self._steps: list[tuple[Callable[..., None], tuple[Any, ...], list[tuple[int, int]]]] = []
         self._owned: set[Buffer] = set()
@@ -103,7 +105,7 @@ class Tape:
     def run(self, memory: Memory) -> None:
         """Adds what it allocates to `memory`."""
         for home in self._owned:
-            memory[home] = allocate(home.size)
+            memory[home] = allocate(home.size) if self._pooled else torch.empty(home.size, dtype=torch.uint8)
         bases = [memory[home].data_ptr() for home in self.homes] + [0]
         calls = [
             (kernel, (*arguments, tuple([bases[home] + offset for home, offset in places])))
