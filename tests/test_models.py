@@ -28,3 +28,11 @@ def test_models_fit_other_images_and_take_a_projection_head(name):
 def test_a_model_that_does_not_end_in_a_linear_layer_has_no_head():
     layers = torch.nn.Linear(4, 4), torch.nn.Conv2d(3, 10, 4), torch.nn.Flatten()
     assert build(torch.nn.Sequential(*layers), (3, 4, 4))[1] is None
+
+
+def test_mobilenets_blocks_start_as_their_shortcuts():
+    blocks = [block for block in build("mobilenetv2")[0] if getattr(block, "shortcut", None) is not None]
+    assert len(blocks) == 14
+    for block in blocks:
+        x = torch.randn(2, block.body[0].in_channels, 4, 4)
+        assert block(x).equal(block.shortcut(x))

@@ -289,6 +289,7 @@ from fedco.models.small import cnn
 def gradients(make):
     torch.manual_seed(0)
     model, x = torch.nn.Sequential(InvertedResidual(3, 3, 7, 1), cnn(10)), torch.randn(3, 3, 20, 20)
+    torch.nn.init.ones_(model[0].body[-1].weight)
     make(model, x).train(x).logits.square().sum().backward()
     return [parameter.grad for parameter in model.parameters()]
 

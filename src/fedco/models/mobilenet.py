@@ -22,6 +22,8 @@ class InvertedResidual(nn.Module):
         self.shortcut: nn.Module | None = None
         if stride == 1:
             self.shortcut = nn.Identity() if inputs == outputs else nn.Sequential(*conv_norm(inputs, outputs, 1))
+            # The block starts as its shortcut. Otherwise the first rounds' clients end too far apart to be averaged.
+            nn.init.zeros_(self.body.get_parameter("7.weight"))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(x) if self.shortcut is None else self.body(x) + self.shortcut(x)
