@@ -1,8 +1,8 @@
 """Runs a contender in its own process, and watches its rounds and its memory from outside."""
 
 import json
+import os
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import psutil
-from workloads import HERE
+from contenders import Contender
 
 
 class Measured(NamedTuple):
@@ -25,18 +25,19 @@ class Measured(NamedTuple):
     """The peak over all of its processes, with shared pages counted once."""
 
 
-def measure(script: str, settings: dict[str, Any]) -> Measured:
+def measure(contender: Contender, settings: dict[str, Any]) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
         log, peak, began = Path(folder) / "rounds", 0, time.time()
-        command = [sys.executable, HERE / script, json.dumps(settings), log]
-        with subprocess.Popen(command, cwd=folder) as process:
+        command, output = [*contender.command, json.dumps(settings | contender.settings), log], Path(folder) / "output"
+        place = {"cwd": folder, "env": os.environ | contender.environment}
+        with output.open("w") as sink, subprocess.Popen(command, stdout=sink, stderr=sink, **place) as process:
             while process.poll() is None:
                 with suppress(psutil.Error):
                     root = psutil.Process(process.pid)
                     peak = max(peak, sum(one.memory_full_info().pss for one in [root, *root.children(recursive=True)]))
                 time.sleep(1)  # reading a process's memory map costs it some milliseconds
         if process.returncode:
-            raise SystemExit(f"{script} failed")
+            raise SystemExit(f"{output.read_text()}\n{contender.name} failed")
         rounds = [json.loads(line) for line in log.read_text().splitlines()]
     later = [(end - start, images) for (start, _), (end, images) in pairwise(rounds)]
     seconds = median(duration for duration, _ in later)

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from contenders import ours
 from measure import measure
 from workloads import WORKLOADS, parser, print_heading, print_row
 
@@ -12,5 +13,5 @@ with tempfile.TemporaryDirectory() as folder:
     settings = workload.settings(workload.save(options.data, Path(folder) / "data.npz"), options.device)
     print_heading("Method", "Peak memory, MB", "Seconds a round")
     for method in ("scaffold", "moon"):
-        found = measure("ours.py", settings | {"method": method, "rounds": 2})
+        found = measure(ours(), settings | {"method": method, "rounds": 2})
         print_row(f"`{method}`", f"{found.megabytes:,.0f}", f"{found.round_seconds:.0f}")

@@ -1,33 +1,30 @@
-"""Training images a second over whole rounds, for fedco and for the plain loop."""
+"""Training images a second over whole rounds, for the plain loop, Flower, pfl and fedco."""
 
 import tempfile
 from pathlib import Path
 
+import contenders
+from environments import PEERS
 from measure import measure
 from workloads import WORKLOADS, parser, print_heading, print_row
 
-from fedco.engine.machine import has_bf16
-
 arguments = parser(__doc__)
 arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-arguments.add_argument(
-    "--rounds", type=int, default=4, help="for the plain loop; fedco's are shorter, and it gets twice as many"
-)
+arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="each installs 6 GB at first")
+arguments.add_argument("--peer-python", default="python3.12", help="the newest that both peers support")
+arguments.add_argument("--rounds", type=int, default=4, help="of which the first is not timed")
 options = arguments.parse_args()
-contenders = {"plain loop": ("plain.py", {}), "fedco, fp32": ("ours.py", {"precision": "fp32"})}
-if has_bf16(options.device):
-    contenders["fedco, bf16"] = "ours.py", {"precision": "bf16"}
 
-print_heading("Workload", "Contender", "Images a second", "× plain loop", "Start-up, s", "Peak memory, MB")
+columns = "Images a second", "× plain loop", "× best peer", "Start-up, s", "Peak memory, MB"
+print_heading("Workload", "Contender", *columns)
 for name in options.workloads:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = WORKLOADS[name].settings(
-            WORKLOADS[name].save(options.data, Path(folder) / "data.npz"), options.device
-        )
-        rates = []
-        for contender, (script, more) in contenders.items():
-            rounds = options.rounds * (2 if script == "ours.py" else 1)
-            found = measure(script, settings | more | {"rounds": rounds})
-            rates.append(found.rate)
-            ratio = f"{found.rate / rates[0]:.1f}"
-            print_row(name, contender, f"{found.rate:,.0f}", ratio, f"{found.start_up:.1f}", f"{found.megabytes:,.0f}")
+    with tempfile.TemporaryDirectory() as temporary:
+        workload, folder, device = WORKLOADS[name], Path(temporary), options.device
+        settings = workload.settings(workload.save(options.data, folder / "data.npz"), device)
+        peers = [one for peer in options.peers for one in contenders.peer(peer, options.peer_python, device, folder)]
+        field = [contenders.plain(), *peers, *map(contenders.ours, contenders.precisions(device))]
+        found = [measure(contender, settings | {"rounds": options.rounds}) for contender in field]
+    best = max((one.rate for one in found[1 : 1 + len(peers)]), default=None)
+    for contender, one in zip(field, found, strict=True):
+        ratios = f"{one.rate / found[0].rate:.1f}", f"{one.rate / best:.2f}" if best else ""
+        print_row(name, contender.name, f"{one.rate:,.0f}", *ratios, f"{one.start_up:.1f}", f"{one.megabytes:,.0f}")

@@ -20,6 +20,7 @@ class Workload(NamedTuple):
     lr: float = 0.01
     momentum: float = 0.9
     augment: str = "crop-flip"
+    pixels: int = 32
 
     def save(self, cifar10: str, path: Path) -> Path:
         from fedco.config import Config
@@ -31,8 +32,11 @@ class Workload(NamedTuple):
         split = {"alpha": self.alpha} if self.alpha else {"partition": "iid"}
         parts = partition(data, np.arange(self.images), Config(clients=self.clients, **split), np.random.default_rng(0))
         rows, owners = np.concatenate(parts), np.repeat(np.arange(self.clients), list(map(len, parts)))
-        test = {"x_test": data.test.x[:500], "y_test": data.test.y[:500]}
-        np.savez(path, x_train=data.train.x[rows], y_train=data.train.y[rows], client_train=owners, **test)
+        lines = np.arange(self.pixels) * 32 // self.pixels
+        x, x_test = (images[:, lines][:, :, lines] for images in (data.train.x[rows], data.test.x[:100]))
+        np.savez(
+            path, x_train=x, y_train=data.train.y[rows], client_train=owners, x_test=x_test, y_test=data.test.y[:100]
+        )
         return path
 
     def settings(self, path: Path, device: str) -> dict[str, Any]:
