@@ -62,7 +62,7 @@ def test_many_pieces(judge, bf16, inputs, outputs, kernel, stride, groups, size,
     judge(nn.Sequential(layer), torch.randn(batch, inputs, *size), bf16)
     axis = Axis(kernel, stride, kernel // 2, 1, 1)
     shape = Geometry(inputs, outputs, groups > 1, axis, axis)
-    plan = make_plan(shape, (1, 1) if shape.per_pixel else size, 4).tables["record"][0]
+    plan = make_plan(shape, (1, 1) if shape.per_pixel else size, 4, False).tables["record"][0]
     assert plan["bands"] > 1 or plan["block"] < batch * (size[0] * size[1] if shape.per_pixel else 1)
 
 

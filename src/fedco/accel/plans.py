@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedco.accel.geometry import Geometry, Pair, round_up
-from fedco.accel.kernels.convolution import PLAN
+from fedco.accel.kernels import convolution, winograd
 from fedco.accel.kernels.matrix import PANEL
 from fedco.accel.kernels.simd import LANES
 from fedco.accel.kernels.tiles import TILE_VECTORS
 from fedco.accel.tables import Layout
+from fedco.accel.winograd import TiledLayout
 
 
 class Plan(NamedTuple):
@@ -32,10 +33,16 @@ def _lay_out(fields: dict[str, int], start: int, **sizes: int) -> int:
     return start
 
 
+def _record(kind: Any, fields: dict[str, int], tables: dict[str, Any]) -> Any:
+    """Fields that are not given are zero."""
+    values = fields | {name: table.ctypes.data for name, table in tables.items()}
+    return np.array([tuple(values.get(name, 0) for name in kind.names)], kind)
+
+
 @lru_cache(maxsize=1024)
-def make_plan(shape: Geometry, size: Pair, itemsize: int) -> Plan:
-    """`itemsize` is that of the product's operands."""
-    layout = Layout(shape, size, itemsize)
+def make_plan(shape: Geometry, size: Pair, itemsize: int, tiled: bool) -> Plan:
+    """`itemsize` is that of the product's operands. `tiled` asks for Winograd's convolution."""
+    layout = TiledLayout(shape, size) if tiled else Layout(shape, size, itemsize)
     down, block, paired, filter_row = layout.down, layout.block, layout.pair - 1, layout.filter_row
     height = shape.down.outputs(size[0])
     fields = {
@@ -61,10 +68,10 @@ def make_plan(shape: Geometry, size: Pair, itemsize: int) -> Plan:
         "output_above": down.before // shape.down.pool if layout.band else 0,
         "staged_size": layout.staged[0],
         "raw_size": layout.draw[0],
-        "paired_weights": round_up(layout.depth * filter_row * itemsize, 64) * paired,
+        "operand_weights": round_up(layout.depth * filter_row * itemsize, 64) * (paired or tiled),
     }
-    # A product reads whole vectors of its right operand, so the last pixel has one to spare.
-    staged, draw = block * layout.staged[0] * itemsize, block * layout.draw[0] * itemsize + 4 * LANES
+    # A pixel of zeros follows the last: a product reads whole vectors, and a tile may reach beyond its image.
+    staged, draw = ((block * image + round_up(pixel)) * itemsize for image, _, pixel in (layout.staged, layout.draw))
     shared = fields["forward_zeros"] = _lay_out(fields, 0, output_sums=16 * filter_row, staged=staged)
     shared = _lay_out(fields, shared, panel=4 * (PANEL + TILE_VECTORS * LANES))
     raw = 4 * (block * layout.raw_pixels + 1) * round_up(layout.outputs)
@@ -81,15 +88,20 @@ def make_plan(shape: Geometry, size: Pair, itemsize: int) -> Plan:
         paired_staged=staged * paired,
         paired_draw=draw * paired,
     )
-    packed_bytes = fields["paired_weights"] + 4 * layout.words(shape.inputs) * layout.taps * filter_row
-    tables = layout.tables()
-    fields |= {name: table.ctypes.data for name, table in tables.items()}
-    tables["record"] = np.array([tuple(fields[name] for name in PLAN.names or ())], PLAN)
+    operand = 4 * layout.words(shape.inputs) * layout.taps * filter_row
+    tables = layout.places() | layout.products()
+    if isinstance(layout, TiledLayout):
+        more = layout.fields()
+        inputs, outputs, operand = (4 * winograd.POINTS * pitch for pitch in (*layout.pitches, layout.filter_pitch))
+        forward_bytes = _lay_out(more, max(forward_bytes, backward_bytes), inputs=inputs, outputs=outputs)
+        backward_bytes = _lay_out(more, forward_bytes, filters=operand, totals=operand)
+        tables["winograd"] = _record(winograd.PLAN, more, tables)
+    tables["record"] = _record(convolution.PLAN, fields, tables)
     return Plan(
         tables["record"].ctypes.data,
         np.uint16(0) if paired else np.float32(0),
         tables,
         forward_bytes,
         backward_bytes,
-        packed_bytes,
+        fields["operand_weights"] + operand,
     )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fedco.accel import winograd
 from fedco.accel.geometry import Axis, Geometry, Pair, round_up
 from fedco.accel.kernels import convolution, pointwise
 from fedco.accel.kernels.channels import IDENTITY, Activation, prepare_norm
@@ -88,7 +89,9 @@ class Recording:
         choices = Buffer(batch * prod(size) * round_up(shape.outputs)) if pool != (1, 1) else None
         if shape.per_pixel:
             batch, height, width = batch * height * width, 1, 1
-        plan = make_plan(shape, (height, width), 4 if shape.depthwise else self.like.itemsize)
+        # Winograd's transforms would magnify bfloat16's rounding.
+        tiled = self.like.itemsize == 4 and winograd.pays(shape, (height, width), batch)
+        plan = make_plan(shape, (height, width), 4 if shape.depthwise else self.like.itemsize, tiled)
         self._plans.append(plan)
         packed, arguments = Buffer(plan.packed_bytes), (self.like, plan.work, plan.address, batch, x.activation)
         self.setup.add(convolution.pack, (plan.work, plan.address), weight, packed)

@@ -14,7 +14,7 @@ PANEL_COST = 0.6
 """Copying the right operand, in tiles of the product."""
 
 
-def _grid(*axes: tuple[Any, int]) -> Any:
+def grid(*axes: tuple[Any, int]) -> Any:
     """The offset of every point of a grid, from each axis's positions (or their number) and pitch."""
     offsets = np.zeros((), np.int64)
     for positions, pitch in axes:
@@ -25,9 +25,9 @@ def _grid(*axes: tuple[Any, int]) -> Any:
 class Layout:
     """Pitches and offsets, in values, of a block's buffers."""
 
-    def __init__(self, shape: Geometry, size: Pair, itemsize: int) -> None:
+    def __init__(self, shape: Geometry, size: Pair, itemsize: int, pieces: Pair | None = None) -> None:
         self.shape, self.pair = shape, 4 // itemsize
-        self.block, self.band = divide(shape, size, itemsize)
+        self.block, self.band = pieces or divide(shape, size, itemsize)
         self.down, self.across = down, across = Piece(shape.down, size[0], self.band), Piece(shape.across, size[1])
         self.taps, self.window = shape.down.kernel * shape.across.kernel, shape.down.pool * shape.across.pool
         self.input_pixels, self.raw_pixels = down.inputs * across.inputs, down.outputs * across.outputs * self.window
@@ -47,13 +47,13 @@ class Layout:
         return round_up(height * width * pitch_of(channels)), width * pitch_of(channels), pitch_of(channels)
 
     def pixels(self, pitches: tuple[int, int, int], rows: Any, columns: Any) -> Any:
-        return _grid(*zip((self.block, rows, columns), pitches, strict=True))
+        return grid(*zip((self.block, rows, columns), pitches, strict=True))
 
     def windows(self, pitches: tuple[int, int, int], rows: Any, columns: Any, strides: Pair = (1, 1)) -> Any:
         """Raw pixels in the order of pooling, from the first lines of their windows."""
         row, pixel = pitches[1] * strides[0], pitches[2] * strides[1]
         starts = self.pixels((pitches[0], row, pixel), rows, columns)
-        return _grid((starts, 1), (self.shape.down.pool, row), (self.shape.across.pool, pixel))
+        return grid((starts, 1), (self.shape.down.pool, row), (self.shape.across.pool, pixel))
 
     def words(self, channels: int) -> int:
         """The steps that a product takes over these channels."""
@@ -68,15 +68,16 @@ class Layout:
             return offsets
         return offsets.reshape(-1, PATCH[0], width // PATCH[1], PATCH[1]).swapaxes(1, 2).ravel()
 
-    def tables(self) -> dict[str, Any]:
+    def places(self) -> dict[str, Any]:
         down, across = self.down, self.across
-        phases = self._split([[piece.in_phase, piece.reaches] for piece in (down, across)], self.block)
         return {
             "places": self.pixels(self.staged, down.read, across.read).astype(np.int32),
             "raw_places": self.windows(self.draw, down.written, across.own).astype(np.int32),
-            "input_gradient": chain([self._input_gradient(*phase) for phase in phases]),
-            **self._over_raw_pixels(),
         }
+
+    def products(self) -> dict[str, Any]:
+        phases = self._split([[piece.in_phase, piece.reaches] for piece in (self.down, self.across)], self.block)
+        return {"input_gradient": chain([self._input_gradient(*phase) for phase in phases]), **self._over_raw_pixels()}
 
     def _over_raw_pixels(self) -> dict[str, Any]:
         """The forward product sums over taps for each raw pixel, and the weights' gradient does the opposite."""
@@ -90,7 +91,7 @@ class Layout:
         draw = by_image(self.windows(self.draw, self.down.own, self.across.own))
         raw = by_image(np.arange(corners.size))
         rows, columns = (by_image(self.windows(unit, starts[0], starts[1]))[0] for unit in [(0, 1, 0), (0, 0, 1)])
-        offsets = _grid(*((p.axis.kernel, p.axis.dilation * self.staged[i + 1]) for i, p in enumerate(pieces)))
+        offsets = grid(*((p.axis.kernel, p.axis.dilation * self.staged[i + 1]) for i, p in enumerate(pieces)))
         words, width, inputs = self.words(shape.inputs), self.columns(shape.outputs), self.depth // self.taps
 
         def chosen(lines: Any, taps: Any) -> tuple[Any, Any]:
@@ -100,16 +101,16 @@ class Layout:
             return product_table(
                 corners[:, pixels] // pair,
                 np.append(raw[:, pixels], raw.size) * round_up(self.outputs),
-                _grid((offsets[taps] // pair, 1), (words, 1)),
-                _grid((taps, 1), (words, self.taps)) * self.filter_row,
+                grid((offsets[taps] // pair, 1), (words, 1)),
+                grid((taps, 1), (words, self.taps)) * self.filter_row,
                 width,
                 (len(pixels), 0),
             )
 
         def weight_gradient(pixels: Any, taps: Any) -> Any:
             return product_table(
-                _grid((inputs, 1), (offsets[taps], 1)),
-                np.append(_grid((inputs, self.taps), (taps, 1)), self.depth) * self.filter_row,
+                grid((inputs, 1), (offsets[taps], 1)),
+                np.append(grid((inputs, self.taps), (taps, 1)), self.depth) * self.filter_row,
                 corners[: self.block // pair, pixels],
                 draw[: self.block // pair, pixels],
                 width,
@@ -145,13 +146,13 @@ class Layout:
         words, width = self.words(self.shape.outputs), round_up(self.inputs)
         sources = self.pixels(self.draw, rows // self.shape.down.stride, columns // self.shape.across.stride)
         outputs = self.pixels((self.input_pixels, self.across.inputs, 1), rows, columns)
-        steps = _grid((self.down.back[row_taps], self.draw[1]), (self.across.back[column_taps], self.draw[2]))
-        filters = _grid((row_taps, self.shape.across.kernel), (column_taps, 1)) * self.filter_row
+        steps = grid((self.down.back[row_taps], self.draw[1]), (self.across.back[column_taps], self.draw[2]))
+        filters = grid((row_taps, self.shape.across.kernel), (column_taps, 1)) * self.filter_row
         return product_table(
             self.order(sources, len(columns)) // self.pair,
             np.append(self.order(outputs, len(columns)), self.block * self.input_pixels) * width,
-            _grid((steps // self.pair, 1), (words, 1)),
-            filters if self.shape.depthwise else _grid((filters // self.pair, width), (words, width)),
+            grid((steps // self.pair, 1), (words, 1)),
+            filters if self.shape.depthwise else grid((filters // self.pair, width), (words, width)),
             self.columns(self.shape.inputs),
             (len(rows) * len(columns), 0),
         )

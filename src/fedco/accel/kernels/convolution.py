@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from fedco.accel.kernels import channels as per_channel
+from fedco.accel.kernels import winograd
 from fedco.accel.kernels.channels import Activation, whole, width_of
 from fedco.accel.kernels.matrix import BYTE, F32, F64, INDEX, NO, as_words, multiply, transpose
 from fedco.accel.kernels.simd import LANES, at, clear, per_word, record_reader, skip
 from fedco.jit import inlined, kernel, routine
 
 _FIELDS = """
-    inputs outputs depthwise taps depth window block together bands slabs staged_size raw_size paired_weights
+    inputs outputs depthwise taps depth window block together bands slabs staged_size raw_size operand_weights
     input_height input_width input_band input_reach input_above
     output_height output_width output_band output_reach output_above
-    places raw_places forward weight_gradient input_gradient
+    places raw_places forward weight_gradient input_gradient winograd
     forward_zeros backward_zeros output_sums_at input_sums_at pivots_at panel_at weights_at totals_at
     staged_at dstaged_at paired_staged_at raw_at draw_at paired_draw_at
 """
@@ -78,11 +79,13 @@ def _unfinish(plan: Any, piece: Any, output: Any, draw: Any, sums: Any) -> None:
 
 @kernel
 def pack(work: Any, address: int, addresses: Any) -> None:
-    """Weights as inputs × taps × outputs, and after them, in bfloat16, the same with inputs in pairs."""
+    """Weights as inputs × taps × outputs, and after them Winograd's points or, in bfloat16, inputs in pairs."""
     plan, (weight, packed) = _plan(address), addresses
     width = whole(plan.outputs)
     transpose(at(weight, F32), plan.outputs, plan.depth, plan.depth, at(packed, work), width)
-    as_words(work, at(packed, work), plan.inputs, plan.taps * width, at(packed + plan.paired_weights, F32))
+    as_words(work, at(packed, work), plan.inputs, plan.taps * width, at(packed + plan.operand_weights, F32))
+    if plan.winograd:
+        winograd.pack(plan.winograd, at(packed, F32), at(packed + plan.operand_weights, F32))
 
 
 @kernel
@@ -91,7 +94,7 @@ def forward(like: Any, work: Any, address: int, batch: int, activation: Activati
     scratch, x, affine, packed, bias, y, choices, moments = addresses
     staged, raw = at(scratch + plan.staged_at, work), at(scratch + plan.raw_at, F32)
     sums, pivots = at(scratch + plan.output_sums_at, F64), at(scratch + plan.pivots_at, F32)
-    weights, panel = at(packed + plan.paired_weights, F32), at(scratch + plan.panel_at, F32)
+    weights, panel = at(packed + plan.operand_weights, F32), at(scratch + plan.panel_at, F32)
     output = at(y, like), at(choices, BYTE), at(bias, F32), pivots, sums
     clear(at(scratch, BYTE), plan.forward_zeros)
     for first in range(0, batch, plan.block):
@@ -102,7 +105,10 @@ def forward(like: Any, work: Any, address: int, batch: int, activation: Activati
                 span = _span(plan, slab, plan.outputs)
                 _stage(plan, (first, images, band, slab), at(x, like), at(affine, F32), activation, staged)
                 operands = at(staged, F32), skip(weights, span[0]), raw, panel
-                multiply(work, at(plan.forward, INDEX), images, operands, NO)
+                if plan.winograd:
+                    winograd.forward(plan.winograd, scratch, images, operands)
+                else:
+                    multiply(work, at(plan.forward, INDEX), images, operands, NO)
                 if first == band == 0:
                     per_channel.choose_pivots(raw, span, at(bias, F32), pivots)
                 for image in range(0, images, plan.together):
@@ -130,6 +136,8 @@ def backward(like: Any, work: Any, address: int, batch: int, activation: Activat
     if dx and not plan.depthwise:
         words, weights = plan.taps * whole(plan.outputs) // pair, at(scratch + plan.weights_at, F32)
         transpose(at(packed, F32), plan.inputs, words, words, weights, whole(plan.inputs))
+        if plan.winograd:
+            winograd.pack_transposed(plan.winograd, scratch, weights)
     for first in range(0, batch, plan.block):
         images = min(plan.block, batch - first)
         for band in range(plan.bands):
@@ -139,6 +147,11 @@ def backward(like: Any, work: Any, address: int, batch: int, activation: Activat
                 _unfinish(plan, piece, output, draw, output_sums)
                 if dweight:
                     _stage(plan, piece, at(x, like), at(affine, F32), activation, staged)
+                if plan.winograd:
+                    clear(dstaged, images * plan.input_height * plan.input_width * whole(plan.inputs))
+                    operands = at(staged, F32), at(draw, F32), dstaged, panel
+                    winograd.backward(plan.winograd, scratch, images, operands, (dweight != 0, dx != 0), first > 0)
+                elif dweight:
                     left = as_words(work, staged, images, plan.staged_size, at(scratch + plan.paired_staged_at, F32))
                     right = as_words(work, draw, images, plan.raw_size, at(scratch + plan.paired_draw_at, F32))
                     operands = left, right, skip(totals, span[0]), panel
@@ -146,8 +159,9 @@ def backward(like: Any, work: Any, address: int, batch: int, activation: Activat
                     multiply(work, table, (images + pair - 1) // pair, operands, first + band > 0)
                 if not dx:
                     continue
-                operands = at(draw, F32), skip(weights, span[0]), dstaged, panel
-                multiply(work, at(plan.input_gradient, INDEX), images, operands, NO)
+                if not plan.winograd:
+                    operands = at(draw, F32), skip(weights, span[0]), dstaged, panel
+                    multiply(work, at(plan.input_gradient, INDEX), images, operands, NO)
                 for image in range(0, images, plan.together):
                     gradient = skip(dstaged, image * plan.input_band * plan.input_width * width_of(span))
                     done = ((first + image) * plan.input_height + row) * plan.input_width
@@ -156,4 +170,6 @@ def backward(like: Any, work: Any, address: int, batch: int, activation: Activat
     per_channel.norm_gradients(input_sums, at(affine, F32), plan.inputs, dnorm)
     per_channel.write_sums(output_sums, plan.outputs, at(dbias, F32))
     if dweight:
+        if plan.winograd:
+            winograd.unpack(plan.winograd, scratch, totals)
         transpose(totals, plan.depth, plan.outputs, whole(plan.outputs), at(dweight, F32), plan.depth)
