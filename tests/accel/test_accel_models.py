@@ -13,6 +13,7 @@ from torch.nn import functional
 from fedco.accel import accelerate
 from fedco.accel.kernels.simd import AVX512
 from fedco.accel.recording import Recording
+from fedco.accel.shuffle import contiguous
 from fedco.models.mobilenet import mobilenetv2
 from fedco.models.network import Network
 from fedco.models.resnet import resnet18
@@ -113,11 +114,28 @@ class DropsABranch(Base):
         return x
 
 
-@pytest.mark.parametrize("build", [Views, SharesValues, WorksInPlace, Broadcasts, Gates, ReusesLayers, DropsABranch])
+class Shuffles(Base):
+    def middle(self, x):
+        batch, _, height, width = x.shape
+        return self.second(x.view(batch, 2, -1, height, width).transpose(1, 2).contiguous().view_as(x))
+
+
+@pytest.mark.parametrize(
+    "build", [Views, SharesValues, WorksInPlace, Broadcasts, Gates, ReusesLayers, DropsABranch, Shuffles]
+)
 def test_traceable_models(accelerated, fused, build):
     network, notes = accelerated(build(), torch.randn(5, 3, 4, 4))
     assert not notes
     assert fused(network) or build is Broadcasts
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_channel_shuffle_stays_channels_last(dtype):
+    x = torch.randn(2, 15, 3, 4).to(dtype, memory_format=torch.channels_last).requires_grad_()
+    found, expected = contiguous(x.unflatten(1, (3, 5)).transpose(1, 2)).flatten(1, 2), functional.channel_shuffle(x, 3)
+    assert found.equal(expected) and found.is_contiguous(memory_format=torch.channels_last)
+    gradient = torch.randn_like(x)
+    assert torch.autograd.grad(found, x, gradient)[0].equal(torch.autograd.grad(expected, x, gradient)[0])
 
 
 class Branches(Base):

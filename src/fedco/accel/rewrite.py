@@ -11,6 +11,7 @@ from torch.nn import functional
 from fedco.accel.classifier import dropout, linear
 from fedco.accel.patterns import Patterns, reader
 from fedco.accel.segment import Pass, Segment
+from fedco.accel.shuffle import contiguous
 
 
 class Rewrite:
@@ -67,6 +68,8 @@ class CpuRewrite(Rewrite):
             self._values[node] = self._call(
                 lambda x: dropout(x, layer.p, layer.training, layer.inplace), *node.all_input_nodes
             )
+        elif self._patterns.kind(node) == "contiguous" and len(node.args) == 1 and not node.kwargs:
+            self._values[node] = self._call(contiguous, *node.all_input_nodes)
         else:
             self._copy(node)
             if node.target is functional.dropout and node.kwargs.keys() == {"p", "training", "inplace"}:

@@ -116,7 +116,10 @@ def moment_terms(moments: Any, dmoments: Any, c: int, channels: int, share: floa
 
 @routine
 def stage(x: Any, pixels: int, span: Span, affine: Any, activation: Activation, target: Any, places: Any) -> None:
-    """Normalise and activate pixels, and lay them out at `places`."""
+    """Normalise and activate pixels, and lay them out at `places`, which rise.
+
+    Whole vectors are stored, since a part of one is slow. The lanes beyond the last channel are zeros.
+    """
     start, stop, channels = span
     for first in range(0, pixels, RUN):
         for c in range(start, stop, LANES):
@@ -126,7 +129,7 @@ def stage(x: Any, pixels: int, span: Span, affine: Any, activation: Activation, 
             for p in run(first, pixels):
                 prefetch(x, ahead + p * LANES)
                 z = fma(load(x, p * channels + c, count), scale, shift)
-                store(target, places[p] + c - start, count, activate(z, activation))
+                store(target, places[p] + c - start, LANES, activate(z, activation))
 
 
 @routine
