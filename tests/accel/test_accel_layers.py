@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedco.accel import segment, tape
+from fedco.accel import segment, tape, winograd
 from fedco.accel.geometry import Axis, Geometry
 from fedco.accel.network import FastNetwork
 from fedco.accel.plans import make_plan
@@ -156,6 +156,7 @@ def test_results_need_no_memory_beyond_their_own_at_any_alignment(monkeypatch, r
         torch.manual_seed(0)
         layers, x = random_layers(seed, seed % 3 == 0, smooth=False)
         model = nn.Sequential(*layers, Block(nn.ReLU, seed % 2, layers[-1].num_features))
+        monkeypatch.setattr(winograd, "TILE_COST", -1e9 if seed < 10 else 1e9)
         for tensor in *model.parameters(), *model.buffers():
             tensor.data = segment.empty(tensor.shape, tensor.dtype).copy_(tensor.data)
         return results(FastNetwork(model, None, bf16), x, True)

@@ -12,7 +12,7 @@ from fedco.accel.tables import Layout, grid
 
 CHUNK_BYTES, CHUNK_TILES = 256 * 1024, 32
 """Tiles are transformed together up to this size, and at least so many, which then share each read of the filters."""
-TILE_COST, FILTER_COST = 8, 16
+TILE_COST, FILTER_COST = 8, 24
 """In multiplications, for each point: transforming one channel of a tile, and transforming one filter."""
 
 

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fedco.accel.kernels import simd
-from fedco.accel.kernels.simd import I16, I64, LANES, WORDS, at, load, skip, store
+from fedco.accel.kernels.simd import I16, I64, LANES, WORDS, at, skip
 from fedco.accel.kernels.tiles import PIXEL_ROWS, TAP_ROWS, TILE_ROWS, TILE_VECTORS, dense_tile, lanewise_tile
 from fedco.jit import inlined, routine
 
@@ -75,14 +75,10 @@ def _multiply_one(work: Any, table: Any, images: int, operands: Any, add: bool) 
         while done < total:
             # A tile one vector wide needs a load for every product, so four are split evenly.
             vectors = 2 if total - done == 4 else min(total - done, TILE_VECTORS)
-            for step in range(steps):
-                source = right[first + step] + done * LANES
-                for j in range(vectors):
-                    store(panel, (step * vectors + j) * LANES, LANES, load(b, source + j * LANES, LANES))
             offsets, target, adding = skip(left, first), skip(c, done * LANES), add or chunk > 0
             for row in range(0, height, TILE_ROWS):
                 tile = a, skip(rows, row), offsets, steps, panel, target, skip(outputs, row), adding
-                dense_tile(work, vectors, tile)
+                dense_tile(work, vectors, tile, (row == 0, skip(b, done * LANES), skip(right, first)))
             done += vectors
 
 

@@ -65,12 +65,26 @@ class _Tile:
                             factor = factors[(y - row) * other[1] + x - column]
                             builder.store(simd.multiply_add(builder, value, factor, builder.load(total)), total)
 
-    def dense(self, left: Any, steps: Any, panel: Any, paired: bool) -> None:
+    def dense(self, left: Any, steps: Any, panel: Any, paired: bool, source: Any) -> None:
+        """With a `source`, the right operand and its table, it fills the panel as it goes."""
         builder, vectors = self.builder, self.vectors
 
+        def factors(k: Any) -> list[Any]:
+            places = [
+                self.place(panel, builder.add(builder.mul(k, I64(vectors * LANES)), I64(j * LANES)))
+                for j in range(vectors)
+            ]
+            if not source:
+                return [builder.load(place, align=4) for place in places]
+            row = builder.gep(source[0], [self.entry(source[1], k)])
+            simd.request(builder, builder.gep(row, [I64(2 * vectors * LANES - 1)]))
+            values = [self.vector(row, I64(j * LANES)) for j in range(vectors)]
+            for value, place in zip(values, places, strict=True):
+                builder.store(value, place, align=4)
+            return values
+
         def step(k: Any, sums: list[Any]) -> None:
-            offset, first = self.entry(left, k), builder.mul(k, I64(vectors * LANES))
-            right = [self.vector(panel, builder.add(first, I64(j * LANES))) for j in range(vectors)]
+            offset, right = self.entry(left, k), factors(k)
             words = (simd.broadcast(builder, builder.load(builder.gep(row, [offset]))) for row in self.sources)
             for total, (word, factor) in zip(sums, ((word, factor) for word in words for factor in right), strict=True):
                 if paired:
@@ -110,19 +124,25 @@ class _Tile:
 
 
 @intrinsic
-def dense_tile(typing: Any, work: Any, vectors: Any, operands: Any) -> Any:
+def dense_tile(typing: Any, work: Any, vectors: Any, operands: Any, source: Any) -> Any:
+    """`source` is whether this tile is the first to use its panel, the right operand, and that one's table."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         a, rows, left, steps, panel, *result = cgutils.unpack_tuple(builder, values[2])
+        fills, *origin = cgutils.unpack_tuple(builder, values[3])
         for width in range(1, TILE_VECTORS + 1):
             with builder.if_then(builder.icmp_signed("==", values[1], I64(width))):
                 tile = _Tile(builder, TILE_ROWS, width, a, rows)
                 with builder.if_then(builder.icmp_signed(">", steps, I64(32))):
                     for target in tile.targets(*result[:2]):
                         simd.request(builder, target)
-                tile.dense(left, steps, panel, work == types.uint16)
+                with builder.if_else(fills) as branches:
+                    for branch, given in zip(branches, (origin, None), strict=True):
+                        with branch:
+                            tile.dense(left, steps, panel, work == types.uint16, given)
                 tile.write(*result)
 
-    return types.void(work, types.int64, operands), emit
+    return types.void(work, types.int64, operands, source), emit
 
 
 @intrinsic
