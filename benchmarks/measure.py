@@ -35,7 +35,7 @@ def measure(contender: Contender, settings: dict[str, Any]) -> Measured:
                 with suppress(psutil.Error):
                     root = psutil.Process(process.pid)
                     peak = max(peak, sum(one.memory_full_info().pss for one in [root, *root.children(recursive=True)]))
-                time.sleep(1)  # reading a process's memory map costs it some milliseconds
+                time.sleep(2)  # reading a process's memory map costs it some milliseconds
         if process.returncode:
             raise SystemExit(f"{output.read_text()}\n{contender.name} failed")
         rounds = [json.loads(line) for line in log.read_text().splitlines()]

@@ -8,11 +8,14 @@ from environments import PEERS
 from measure import measure
 from workloads import WORKLOADS, parser, print_heading, print_row
 
+ROUNDS = {"silo": 3, "cnn": 4, "devices": 8}
+"""The first is not timed."""
+
 arguments = parser(__doc__)
 arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
 arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="each installs 6 GB at first")
 arguments.add_argument("--peer-python", default="python3.12", help="the newest that both peers support")
-arguments.add_argument("--rounds", type=int, default=4, help="of which the first is not timed")
+arguments.add_argument("--rounds", type=int, help="in place of each workload's own number")
 options = arguments.parse_args()
 
 columns = "Images a second", "× plain loop", "× best peer", "Start-up, s", "Peak memory, MB"
@@ -23,7 +26,7 @@ for name in options.workloads:
         settings = workload.settings(workload.save(options.data, folder / "data.npz"), device)
         peers = [one for peer in options.peers for one in contenders.peer(peer, options.peer_python, device, folder)]
         field = [contenders.plain(), *peers, *map(contenders.ours, contenders.precisions(device))]
-        found = [measure(contender, settings | {"rounds": options.rounds}) for contender in field]
+        found = [measure(contender, settings | {"rounds": options.rounds or ROUNDS[name]}) for contender in field]
     best = max((one.rate for one in found[1 : 1 + len(peers)]), default=None)
     for contender, one in zip(field, found, strict=True):
         ratios = f"{one.rate / found[0].rate:.1f}", f"{one.rate / best:.2f}" if best else ""
