@@ -1,6 +1,5 @@
 """FedAvg on Flower's simulation engine, with an actor for each core that keeps its data and its model."""
 
-import json
 import os
 from functools import cache
 
@@ -16,13 +15,13 @@ server, client = ServerApp(), ClientApp()
 
 
 @cache
-def resident(settings: str) -> stock.Learner:
-    return stock.Learner(json.loads(settings))
+def resident() -> stock.Learner:
+    return stock.Learner(contender.settings())
 
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    learner = resident(os.environ["SETTINGS"])
+    learner = resident()
     x, y = stock.clients(learner.settings["data"], learner.settings["device"])[context.node_config["partition-id"]]
     learner.load_state_dict(message.content["arrays"].to_torch_state_dict())
     learner.epoch(x, y)
@@ -47,7 +46,6 @@ def coordinate(grid: Grid, context: Context) -> None:
 
 def main() -> None:
     settings, cores = contender.settings(), len(os.sched_getaffinity(0))
-    os.environ["SETTINGS"] = json.dumps(settings)
     share = {"num_cpus": 1, "num_gpus": (settings["device"] == "cuda") / cores}
     nodes = len(stock.clients(settings["data"], settings["device"]))
     run_simulation(server, client, nodes, backend_config={"client_resources": share, "init_args": {"num_cpus": cores}})

@@ -7,6 +7,10 @@ from fedco.events import Listener
 
 
 class Clock(Listener):
+    def begin(self, label: str, total: int) -> None:
+        if label == "Training":
+            contender.training_begins()
+
     def round(self, metrics: dict, rounds: int) -> None:
         # The last round is always evaluated, and the workloads have no evaluation.
         contender.round_ended(metrics["train_samples"], less=metrics.get("eval_seconds", 0))

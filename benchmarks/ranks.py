@@ -17,8 +17,7 @@ if "RANK" in os.environ:
     distributed.init_process_group = partial(
         distributed.init_process_group, init_method=Path("store").resolve().as_uri(), **place
     )
-    del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    runpy.run_path(sys.argv[1], run_name="__main__")
 else:
     shared = os.environ | {"TORCHELASTIC_RUN_ID": "benchmark"}
     count = int(shared["WORLD_SIZE"])

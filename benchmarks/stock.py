@@ -6,6 +6,7 @@ Data is in the memory of its device, and whole batches are augmented at once, wh
 import runpy
 from functools import cache
 
+import contender
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,7 @@ class Learner(nn.Module):
         self.model = runpy.run_path(file)[function](10).to(settings["device"], memory_format=self.layout)
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        contender.training_begins()
         images = crop_flip(images) if self.settings["augment"] == "crop-flip" else images
         x = (images.permute(0, 3, 1, 2).contiguous(memory_format=self.layout) / 255 - 0.47) / 0.25
         with torch.autocast(self.settings["device"], torch.bfloat16, self.settings["precision"] == "bf16"):
