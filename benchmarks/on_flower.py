@@ -4,6 +4,7 @@ import os
 from functools import cache
 
 import contender
+import numpy as np
 import stock
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -47,7 +48,7 @@ def coordinate(grid: Grid, context: Context) -> None:
 def main() -> None:
     settings, cores = contender.settings(), len(os.sched_getaffinity(0))
     share = {"num_cpus": 1, "num_gpus": (settings["device"] == "cuda") / cores}
-    nodes = len(stock.clients(settings["data"], settings["device"]))
+    nodes = int(np.load(settings["data"])["client_train"].max()) + 1
     run_simulation(server, client, nodes, backend_config={"client_resources": share, "init_args": {"num_cpus": cores}})
 
 

@@ -114,6 +114,13 @@ class DropsABranch(Base):
         return x
 
 
+class ChangesAShuffle(Base):
+    def middle(self, x):
+        y = x.unflatten(1, (2, -1)).transpose(1, 2).contiguous()
+        y.view(-1).relu_()
+        return y.view_as(x)
+
+
 class Shuffles(Base):
     def middle(self, x):
         batch, _, height, width = x.shape
@@ -121,7 +128,8 @@ class Shuffles(Base):
 
 
 @pytest.mark.parametrize(
-    "build", [Views, SharesValues, WorksInPlace, Broadcasts, Gates, ReusesLayers, DropsABranch, Shuffles]
+    "build",
+    [Views, SharesValues, WorksInPlace, Broadcasts, Gates, ReusesLayers, DropsABranch, Shuffles, ChangesAShuffle],
 )
 def test_traceable_models(accelerated, fused, build):
     network, notes = accelerated(build(), torch.randn(5, 3, 4, 4))

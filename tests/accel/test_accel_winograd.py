@@ -59,6 +59,8 @@ def test_nan_stays_in_its_image(tiled):
     [
         (64, SAME, 16, 8, True),
         (3, SAME, 32, 64, False),
+        (512, SAME, 2048, 1, False),
+        (8192, SAME, 16, 64, False),
         (64, SAME, 2, 256, False),
         (512, SAME, 4, 2, False),
         (64, SAME._replace(stride=2), 32, 64, False),

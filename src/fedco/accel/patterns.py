@@ -83,6 +83,10 @@ class Patterns:
         nodes = [isinstance(x, fx.Node) for x in node.args] == [True, True]
         return self.kind(node) in (operator.add, torch.add, "add") and nodes and not node.kwargs
 
+    def is_copy_for_a_view(self, node: fx.Node) -> bool:
+        plain = self.kind(node) == "contiguous" and len(node.args) == 1 and not node.kwargs
+        return plain and (after := reader(node)) is not None and self.kind(after) in ("view", "view_as", "reshape")
+
     def activation(self, node: fx.Node) -> Activation | None:
         return _ACTIVATIONS.get(self.kind(node))
 

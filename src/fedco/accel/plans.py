@@ -79,22 +79,24 @@ def make_plan(shape: Geometry, size: Pair, itemsize: int, tiled: bool) -> Plan:
     forward_bytes = _lay_out(fields, shared, pivots=4 * filter_row, raw=raw)
     zeros = _lay_out(fields, shared, input_sums=16 * round_up(shape.inputs), draw=draw)
     fields["backward_zeros"] = zeros
+    more: dict[str, int] = {}
+    operand, rest = 4 * layout.words(shape.inputs) * layout.taps * filter_row, zeros
+    if isinstance(layout, TiledLayout):
+        more = layout.fields()
+        inputs, outputs, operand = (4 * winograd.POINTS * pitch for pitch in (*layout.pitches, layout.filter_pitch))
+        forward_bytes = _lay_out(more, max(forward_bytes, zeros), inputs=inputs, outputs=outputs)
+        rest = _lay_out(more, forward_bytes, filters=operand, totals=operand)
     backward_bytes = _lay_out(
         fields,
-        zeros,
+        rest,
         dstaged=dstaged,
         weights=0 if shape.depthwise else layout.taps * filter_row * round_up(shape.inputs) * itemsize,
         totals=4 * (layout.depth + 1) * filter_row,
         paired_staged=staged * paired,
         paired_draw=draw * paired,
     )
-    operand = 4 * layout.words(shape.inputs) * layout.taps * filter_row
     tables = layout.places() | layout.products()
-    if isinstance(layout, TiledLayout):
-        more = layout.fields()
-        inputs, outputs, operand = (4 * winograd.POINTS * pitch for pitch in (*layout.pitches, layout.filter_pitch))
-        forward_bytes = _lay_out(more, max(forward_bytes, backward_bytes), inputs=inputs, outputs=outputs)
-        backward_bytes = _lay_out(more, forward_bytes, filters=operand, totals=operand)
+    if tiled:
         tables["winograd"] = _record(winograd.PLAN, more, tables)
     tables["record"] = _record(convolution.PLAN, fields, tables)
     return Plan(

@@ -68,7 +68,7 @@ class CpuRewrite(Rewrite):
             self._values[node] = self._call(
                 lambda x: dropout(x, layer.p, layer.training, layer.inplace), *node.all_input_nodes
             )
-        elif self._patterns.kind(node) == "contiguous" and len(node.args) == 1 and not node.kwargs:
+        elif self._patterns.is_copy_for_a_view(node):
             self._values[node] = self._call(contiguous, *node.all_input_nodes)
         else:
             self._copy(node)

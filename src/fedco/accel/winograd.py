@@ -1,5 +1,6 @@
 """Decides where Winograd's convolution pays, and builds the tables of its tiles."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ CHUNK_BYTES, CHUNK_TILES = 256 * 1024, 32
 """Tiles are transformed together up to this size, and at least so many, which then share each read of the filters."""
 TILE_COST, FILTER_COST = 8, 24
 """In multiplications, for each point: transforming one channel of a tile, and transforming one filter."""
+MOST_FILTERS, MOST_VALUES = 512 * 512, 2**24
+"""Its memory is several times that of the filters, and of one image's input and output. The direct way needs little."""
 
 
 def _tiles(shape: Geometry, size: Pair) -> Pair:
@@ -27,9 +30,11 @@ def pays(shape: Geometry, size: Pair, batch: int) -> bool:
     if any((axis.kernel, axis.stride, axis.dilation) != (3, 1, 1) for axis in shape[3:]):
         return False
     filters = shape.inputs * shape.outputs
+    if filters > MOST_FILTERS or prod(size) * (shape.inputs + shape.outputs) > MOST_VALUES:
+        return False
     direct = Piece(shape.down, size[0]).meets.sum() * Piece(shape.across, size[1]).meets.sum() * filters
     tile = filters + TILE_COST * (shape.inputs + shape.outputs)
-    return bool(POINTS * (batch * np.prod(_tiles(shape, size)) * tile + FILTER_COST * filters) < batch * direct)
+    return bool(POINTS * (batch * prod(_tiles(shape, size)) * tile + FILTER_COST * filters) < batch * direct)
 
 
 class TiledLayout(Layout):
