@@ -1,5 +1,6 @@
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import batch_norm
 
 from fedco.methods.context import Batch, Client
 from fedco.methods.part import Part
@@ -22,10 +23,9 @@ class FedDecorr(Part):
         size, width = batch.features.shape
         if size == 1 or width == 1:
             return None
-        centred = batch.features - batch.features.mean(0)
-        squares = centred.square().sum(0)
-        precision = (squares / (size - 1) + 1e-8).reciprocal()
-        # With s the standardised features, ‖sᵀs‖ = ‖ssᵀ‖, and the second is B×B however wide the features are.
-        everything = ((centred * precision) @ centred.T).square().sum()
-        diagonal = (squares * precision).square().sum()
-        return (everything - diagonal) * (self.weight / (size * width * (width - 1)))
+        # The authors divide by the unbiased deviation, and BatchNorm by the biased one.
+        bias = (size - 1) / size
+        s = batch_norm(batch.features, None, None, training=True, eps=1e-8 * bias)
+        # ‖sᵀs‖ = ‖ssᵀ‖, and the second is B×B however wide the features are.
+        products, diagonal = (s @ s.T).flatten(), (s * s).sum(0)
+        return (products @ products - diagonal @ diagonal) * (self.weight * bias**2 / (size * width * (width - 1)))
