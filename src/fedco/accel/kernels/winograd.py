@@ -26,7 +26,7 @@ _plan = record_reader(PLAN)
 
 
 def _maps() -> tuple[Any, Any, Any]:
-    """Bᵀ, A and G. These nodes, with ∞, round several times less than the usual 0, ±1 and ±2."""
+    """Bᵀ, A and G. These nodes, with ∞, round less than the usual 0, ±1 and ±2."""
     nodes = np.array([0, 0.625, -0.625, 1.5, -1.5])
     others = [np.poly(np.delete(nodes, i)) for i in range(len(nodes))]
     inputs = np.array([[*other[::-1], 0] for other in others] + [np.poly(nodes)[::-1]])
