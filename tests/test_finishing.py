@@ -108,9 +108,8 @@ def test_a_class_of_few_samples_is_in_no_sum(train, monkeypatch):
     sent, answer = [], Discriminant.answer
 
     def recorded(part, question, client):
-        found = answer(part, question, client)
-        sent.extend([found] * (question != safeguards.CHECK))
-        return found
+        sent.append(answer(part, question, client))
+        return sent[-1]
 
     monkeypatch.setattr(Discriminant, "answer", recorded)
     settings, heard = owned([[0] * 21 + [1] * 4, [2] * 3]), Heard()

@@ -29,7 +29,7 @@ class Evaluate:
     def serve(self, worker: Worker, item: tuple[str, int, int], total: Sum) -> Work:
         name, start, stop = item
         job = worker.job
-        model = worker.once("model", lambda: _exact(worker, self.weights))
+        model = worker.once("model", lambda: worker.exact(self.weights))
         if name == "validation":
             rows = job.validation[start:stop]
             total.add("validation", int(_hits(worker, model, "train", rows, start).sum()))
@@ -59,7 +59,7 @@ class EvaluateOwn:
             most = max(10, OWN_PASSES * len(labels) // (len(job.shards) * np.count_nonzero(counts)))
             rows = np.concatenate([np.flatnonzero(labels == c)[:most] for c in np.flatnonzero(counts)])
         if len(rows):
-            model = _exact(worker, worker.personal(self.weights, worker.store.load(item, self.round + 1)))
+            model = worker.exact(worker.personal(self.weights, worker.store.load(item, self.round + 1)))
             hits = _hits(worker, model, "test", rows, item)
             # Without owners, each class counts by its share of the client's training rows.
             shares = (
@@ -112,11 +112,6 @@ def evaluate_own(job: Job, executor: Executor, weights: Weights, round: int, lis
     listener.begin("Testing each client's own model", len(clients))
     found = executor.exchange(EvaluateOwn(weights, round), clients, listener.advance).records
     return [found.get(client) for client in clients]
-
-
-def _exact(worker: Worker, weights: Weights) -> Frozen:
-    worker.load(weights)
-    return worker.replica.network.frozen(exact=True)
 
 
 def _hits(worker: Worker, model: Frozen, name: str, rows: np.ndarray, position: int) -> np.ndarray:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fedco.data.resident import upload
-from fedco.engine.store import as_tensors
+from fedco.engine.store import as_tensors, on_device
 from fedco.engine.sums import Sum
 from fedco.engine.worker import Executor, Work, Worker, batch_bounds
 from fedco.errors import Diverged
 from fedco.events import Listener
 from fedco.methods.context import Batch, Server
+from fedco.methods.safeguards import count_right
 from fedco.methods.survey import Respondent, Sums, Survey
 from fedco.models.network import Outputs
 from fedco.models.weights import Weights
@@ -29,7 +30,8 @@ _SENT, _FAILED, _ANSWER = "sent", "failed", "answer "
 class Question:
     """Its items are clients."""
 
-    part: str
+    part: str | None
+    """None for the check of `Survey.right`."""
     text: str
     weights: Weights
     given: Sums
@@ -38,13 +40,14 @@ class Question:
 
     def serve(self, worker: Worker, item: int, total: Sum) -> Work:
         device, store = worker.device, worker.store.notes()
-        [part] = (part for part in worker.method.parts if part.name == self.part)
+        parts = {part.name: part for part in worker.method.parts}
         rng = stream(worker.config.seed, Purpose.FINISHING, self.number, item)
-        weights, given = worker.once("sent", lambda: (self.weights.to(device), _on(device, self.given)))
-        rows, notes = _Rows(worker, worker.shards[item], rng), _on(device, store.load(item, self.number))
+        weights, given = worker.once("sent", lambda: (self.weights.to(device), on_device(self.given, device)))
+        rows = _Rows(worker, worker.shards[item], rng)
+        notes = on_device(store.load(item, self.number), device) if self.part else {}
         client = Respondent(worker.anatomy, weights, given, rows.labels, self.population, notes, rng, rows)
         with global_generators(rng, device), torch.no_grad():
-            answer = part.answer(self.text, client)
+            answer = parts[self.part].answer(self.text, client) if self.part else count_right(client)
         try:
             for key, value in answer.items():
                 total.add(_ANSWER + key, value)
@@ -62,8 +65,7 @@ class _Rows:
         self.labels = upload(worker.job.data.train.y[rows], worker.device)
 
     def infer(self, weights: Weights, rows: np.ndarray) -> Outputs:
-        self._worker.load(weights)
-        return self._worker.outputs(self._worker.replica.network.frozen(exact=True), self._x, self._rows[rows])
+        return self._worker.outputs(self._worker.exact(weights), self._x, self._rows[rows])
 
     def rehearse(self, weights: Weights, rows: np.ndarray, see: Callable[[Batch], object]) -> None:
         for batch in self._batches(weights, rows, self._worker.batcher.plain):
@@ -100,6 +102,7 @@ class Finishing:
         largest_first = np.argsort(-sizes, kind="stable")
         self._clients, self._population = largest_first.tolist(), int(sizes.sum())
         self._sample = largest_first[rng.permutation(len(sizes)) < max(SAMPLE, per_round)].tolist()
+        self._checked: list[tuple[Weights, int]] = []
         self.questions = self.numbers_down = self.numbers_up = 0
 
     def run(self, server: Server, weights: Weights) -> Weights:
@@ -107,14 +110,25 @@ class Finishing:
         rounds = server.round * self._per_round / len(self._clients)
         for part in worker.method.finishers:
             self._listener.begin(f"Finishing with {part.name}", 0)
-            survey = Survey(worker.anatomy, partial(self._ask, part.name), note, self._population, rounds)
+            survey = Survey(worker.anatomy, partial(self._ask, part.name), self._right, note, self._population, rounds)
             try:
                 weights = part.finish(server, weights, survey)
             except (Diverged, torch.linalg.LinAlgError):
                 note(f"{part.name} is undone: what the clients sent for it became too large or not a number.")
         return weights
 
-    def _ask(self, part: str, question: str, weights: Weights, given: Sums | None = None, sample: bool = False) -> Sums:
+    def _right(self, weights: Weights) -> int:
+        """A step starts from a model that the step before it has checked."""
+        for known, count in self._checked:
+            if all(map(torch.equal, known, weights)):
+                return count
+        count = int(self._ask(None, "right", weights, sample=True)["right"])
+        self._checked.append((Weights(*(vector.clone() for vector in weights)), count))
+        return count
+
+    def _ask(
+        self, part: str | None, question: str, weights: Weights, given: Sums | None = None, sample: bool = False
+    ) -> Sums:
         clients = self._sample if sample else self._clients
         self.questions += 1
         request = Question(part, question, weights, as_tensors(given or {}), self._population, self.questions)
@@ -125,7 +139,3 @@ class Finishing:
         if _FAILED in total.values:
             raise Diverged
         return {key.removeprefix(_ANSWER): total.read(key) for key in total.values if key.startswith(_ANSWER)}
-
-
-def _on(device: str, tensors: Sums) -> dict[str, Tensor]:
-    return {key: value.to(device) for key, value in tensors.items()}

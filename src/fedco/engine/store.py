@@ -23,6 +23,10 @@ def as_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
     return {key: torch.as_tensor(value) for key, value in state.items()}
 
 
+def on_device(tensors: Mapping[str, Tensor], device: str) -> dict[str, Tensor]:
+    return {key: value.to(device) for key, value in tensors.items()}
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     # Copied, because safetensors refuses tensors that share memory.
     apart = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedco.data.resident import upload
-from fedco.engine.store import as_tensors
+from fedco.engine.store import as_tensors, on_device
 from fedco.engine.sums import Sum, on_grid
 from fedco.engine.worker import Work, Worker, batch_bounds
 from fedco.errors import Diverged
@@ -49,9 +49,9 @@ class Train:
         config, data, device = worker.config, worker.job.data, worker.device
         rows = worker.shards[index]
         labels = upload(data.train.y[rows], device)
-        state = {key: value.to(device) for key, value in worker.store.load(index, self.round).items()}
+        state = on_device(worker.store.load(index, self.round), device)
         worker.global_weights = self._weights(worker)
-        shared = worker.once("shared", lambda: {key: value.to(device) for key, value in self.shared.items()})
+        shared = worker.once("shared", lambda: on_device(self.shared, device))
         start = worker.personal(worker.global_weights, state)
         if worker.method.reference == "alone":  # whatever its other parts ask for, it hears of no other client
             worker.global_weights, shared = start, {}

@@ -156,6 +156,11 @@ class Worker:
     def own(self) -> Frozen:
         return self.replica.network.frozen()
 
+    def exact(self, weights: Weights) -> Frozen:
+        """In float32, for evaluation. It takes the place of the model in training."""
+        self.load(weights)
+        return self.replica.network.frozen(exact=True)
+
     def broadcast(self) -> Frozen:
         if self._frozen is None or self._frozen[0] is not self.global_weights:
             self._frozen = self.global_weights, self._freeze("global", self.global_weights)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedco.methods.context import Server
 from fedco.methods.part import Part
-from fedco.methods.safeguards import CHECK, LEAST, better, count_right, fitted_rows
+from fedco.methods.safeguards import LEAST, better, fitted_rows
 from fedco.methods.survey import Respondent, Survey
 from fedco.models.weights import Weights
 
@@ -30,8 +30,6 @@ class Discriminant(Part):
     )
 
     def answer(self, question: str, client: Respondent) -> dict[str, Tensor]:
-        if question == CHECK:
-            return count_right(client)
         classes = client.model.layout.places[client.model.of_head("weight")].shape[0]
         rows, labels = fitted_rows(client), client.labels.cpu().numpy()
         rows = rows[np.bincount(labels[rows], minlength=classes)[labels[rows]] >= LEAST]

@@ -8,7 +8,7 @@ from fedco.methods import pooled_gradient
 from fedco.methods.context import Server, Total
 from fedco.methods.part import Part
 from fedco.methods.pooling import pooled
-from fedco.methods.safeguards import CHECK, better, count_right, drawn_rows
+from fedco.methods.safeguards import better, drawn_rows
 from fedco.methods.survey import Respondent, Survey
 from fedco.models.weights import Weights
 
@@ -40,8 +40,6 @@ class Polish(Part):
         server.state.setdefault("polish.initial", server.weights.parameters)
 
     def answer(self, question: str, client: Respondent) -> dict[str, Tensor]:
-        if question == CHECK:
-            return count_right(client)
         rows = drawn_rows(client, ceil(client.share * min(self.samples, client.population / 4)))
         return pooled_gradient.answer(client, rows) if len(rows) else {}
 

@@ -4,7 +4,7 @@ from torch import Tensor
 from fedco.methods.context import Server
 from fedco.methods.part import Part
 from fedco.methods.pooling import Pooling, pooled
-from fedco.methods.safeguards import CHECK, better, count_right, drawn_rows
+from fedco.methods.safeguards import better, drawn_rows
 from fedco.methods.survey import Respondent, Survey
 from fedco.models.weights import Weights
 
@@ -27,12 +27,11 @@ class PooledBN(Part):
     samples: int = Field(256, ge=1, description="About how many samples a client runs in a pass")
 
     def answer(self, question: str, client: Respondent) -> dict[str, Tensor]:
-        if question == CHECK:
-            return count_right(client)
         pooling = Pooling(client)
         # The same rows in every pass, so that the offsets hold no sampling noise.
-        rows = client.notes.setdefault("pooledbn.rows", client.labels.new_tensor(drawn_rows(client, self.samples)))
-        if len(rows):
+        if "pooledbn.rows" not in client.notes:
+            client.notes["pooledbn.rows"] = client.labels.new_tensor(drawn_rows(client, self.samples))
+        if len(rows := client.notes["pooledbn.rows"]):
             client.rows.rehearse(pooling.weights, rows.cpu().numpy(), pooling.see)
         return pooling.answer()
 

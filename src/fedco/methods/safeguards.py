@@ -10,7 +10,6 @@ from fedco.models.weights import Weights
 
 LEAST, LEAST_DRAWN = 5, 20
 """The fewest samples over which a client sends a sum, and the fewest that it draws where it has more."""
-CHECK = "check"
 CHECK_SHARE, CHECK_ROWS = 0.1, 5000
 
 
@@ -34,14 +33,14 @@ def drawn_rows(client: Respondent, count: int) -> np.ndarray:
 
 
 def count_right(client: Respondent) -> dict[str, Tensor]:
-    """The answer to `CHECK`."""
+    """A client's share of `Survey.right`."""
     rows = checked_rows(client)
     return {"right": (client.rows.infer(client.weights, rows).logits.argmax(1) == client.labels[rows]).sum()}
 
 
 def better(name: str, survey: Survey, old: Weights, new: Weights, margin: int = 1) -> Weights:
     """`new`, if it gets `margin` more of the checked training rows right."""
-    before, after = (int(survey.ask(CHECK, weights, sample=True)["right"]) for weights in (old, new))
+    before, after = survey.right(old), survey.right(new)
     if after >= before + margin:
         return new
     survey.note(f"{name} is undone: the model got {after} of the checked rows right with it, and {before} without.")

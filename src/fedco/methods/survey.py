@@ -39,6 +39,8 @@ class Survey:
 
     model: Anatomy
     ask: Ask
+    right: Callable[[Weights], int]
+    """How many of the rows that clients keep out of finishing steps a model gets right."""
     note: Callable[[str], None]
     population: int
     """The samples of all clients."""
