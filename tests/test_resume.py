@@ -103,3 +103,12 @@ def test_a_folder_in_use_is_locked(train, common, tmp_path):
     with suppress(KeyboardInterrupt):
         train(**common, out=tmp_path / "busy", progress=Intruder())
     assert len(fedco.Result.read(tmp_path / "busy").metrics) == 1
+
+
+def test_tensor_files_are_as_readable_as_the_others_and_leave_nothing_behind(train, common):
+    folder = train(**common | {"rounds": 1}).folder
+    (folder / ".checkpoint.safetensors.partial").mkdir()
+    (folder / ".checkpoint.safetensors.partial" / ".tmpKILLED").touch()
+    fedco.resume(folder, rounds=2, **QUIET)
+    assert len({file.stat().st_mode for file in [folder / "config.toml", *folder.rglob("*.safetensors")]}) == 1
+    assert not list(folder.rglob("*.partial"))

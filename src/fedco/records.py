@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,21 +81,27 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """After a crash or a power cut, `path` has its old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write. After a crash or a power cut, `path` has its old content or all of that file's."""
+    # In a folder, so that what a killed writer has left there under any name goes with the next write.
+    partial = path.with_name(f".{path.name}.partial") / path.name
+    partial.parent.mkdir(exist_ok=True)
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        sync(partial)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+        shutil.rmtree(partial.parent, ignore_errors=True)
+    sync(path.parent)
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedco.accel import accelerate
+from fedco.accel import accelerate, shuffle
 from fedco.accel.kernels.simd import AVX512
 from fedco.accel.recording import Recording
 from fedco.accel.shuffle import contiguous
@@ -125,6 +125,42 @@ class Shuffles(Base):
     def middle(self, x):
         batch, _, height, width = x.shape
         return self.second(x.view(batch, 2, -1, height, width).transpose(1, 2).contiguous().view_as(x))
+
+
+class JoinsAndShuffles(Base):
+    cut, groups = 3, 2
+
+    def middle(self, x):
+        kept, changed = x[:, : self.cut], self.second(x)[:, self.cut :]
+        joined = torch.cat((kept, changed), dim=1)
+        batch, channels, height, width = joined.size()
+        grouped = self.meddle(joined, changed).view(batch, self.groups, channels // self.groups, height, width)
+        return torch.transpose(grouped, 1, 2).contiguous().view(batch, channels, height, width)
+
+    def meddle(self, joined, changed):
+        return joined
+
+
+class JoinsUnequalParts(JoinsAndShuffles):
+    cut = 2
+
+
+class JoinsThreeGroups(JoinsAndShuffles):
+    groups = 3
+
+
+class ChangesAJoinedPart(JoinsAndShuffles):
+    def meddle(self, joined, changed):
+        changed.zero_()
+        return joined
+
+
+@pytest.mark.parametrize("build", [JoinsAndShuffles, JoinsUnequalParts, JoinsThreeGroups, ChangesAJoinedPart])
+def test_two_halves_are_joined_and_shuffled_in_one_pass(accelerated, monkeypatch, build):
+    woven, weave = [], shuffle._weave
+    monkeypatch.setattr(shuffle, "_weave", lambda *arguments: woven.append(weave(*arguments)))
+    assert not accelerated(build(), torch.randn(5, 3, 4, 4))[1]
+    assert bool(woven) == (build is JoinsAndShuffles)
 
 
 @pytest.mark.parametrize(

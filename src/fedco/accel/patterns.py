@@ -18,6 +18,7 @@ _ACTIVATIONS: dict[Any, Activation] = {
     **dict.fromkeys([nn.Hardswish, functional.hardswish], (HARD_SWISH, 0.0, 0.0)),
     **dict.fromkeys([nn.SiLU, functional.silu], (SILU, 0.0, 0.0)),
 }
+_SHAPE_ARITHMETIC = operator.getitem, operator.floordiv
 _DTYPES = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], torch.float32)
 _DTYPES["num_batches_tracked"] = torch.int64
 _POOL_DEFAULTS = {
@@ -86,6 +87,28 @@ class Patterns:
     def is_copy_for_a_view(self, node: fx.Node) -> bool:
         plain = self.kind(node) == "contiguous" and len(node.args) == 1 and not node.kwargs
         return plain and (after := reader(node)) is not None and self.kind(after) in ("view", "view_as", "reshape")
+
+    def shuffle_after(self, node: fx.Node) -> fx.Node | None:
+        """The copy that ends a shuffle of channels that `node` has joined, if nothing else reads their values."""
+        options = dict(zip(("tensors", "dim"), node.args, strict=False)) | node.kwargs
+        parts = options.pop("tensors", None)
+        if node.target is not torch.cat or options != {"dim": 1} or not isinstance(parts, tuple | list):
+            return None
+        chain = [node]
+        for kinds in ("view", "reshape"), ("transpose", torch.transpose), ("contiguous",):
+            readers = [user for user in chain[-1].users if not self._reads_shape(user)]
+            if len(readers) != 1 or self.kind(readers[0]) not in kinds or readers[0].args[0] is not chain[-1]:
+                return None
+            chain += readers
+        # Any other call on the way might change a part in place.
+        between = node.next
+        while between in chain[:-1] or self._reads_shape(between) or between.target in _SHAPE_ARITHMETIC:
+            between = between.next
+        swapped = chain[2].args[1:] in ((1, 2), (2, 1))
+        return between if between is chain[-1] and swapped and self.is_copy_for_a_view(between) else None
+
+    def _reads_shape(self, node: fx.Node) -> bool:
+        return self.kind(node) == "size" or (self.kind(node) is getattr and node.args[1:] == ("shape",))
 
     def activation(self, node: fx.Node) -> Activation | None:
         return _ACTIVATIONS.get(self.kind(node))

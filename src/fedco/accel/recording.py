@@ -108,7 +108,9 @@ class Recording:
         threads = min(self._threads(work), _pixels(y) // LEAST_PIXELS)
         plan = self._plan(shape, (height, width), -(-batch // max(threads, 1)))
         packed, arguments = Buffer(plan.packed_bytes), (self.like, plan.work, plan.address, x.activation)
-        self.setup.add(convolution.pack, (plan.work, plan.address), weight, packed)
+        # Nothing in the set-up reads another call's result.
+        beside = self.threads > 1 and layer.weight.numel() >= LEAST_VALUES
+        self.setup.add(convolution.pack, (plan.work, plan.address), weight, packed, beside=beside)
         inputs = self._cut(x.raw.buffer, x.raw, batch), x.affine, packed
         chosen = Cut(choices, choices.size // batch if choices else 0)
         outputs = self._cut(y.buffer, y, batch), chosen, Pooled(moments, shape.outputs)

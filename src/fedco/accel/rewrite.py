@@ -3,15 +3,15 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import fx, nn
 from torch.nn import functional
 
+from fedco.accel import shuffle
 from fedco.accel.classifier import dropout, linear
 from fedco.accel.patterns import Patterns, reader
 from fedco.accel.segment import Pass, Segment
-from fedco.accel.shuffle import contiguous
 
 
 class Rewrite:
@@ -53,6 +53,8 @@ class Rewrite:
 class CpuRewrite(Rewrite):
     def __init__(self, root: nn.Module, traced: fx.Graph, state: Pass) -> None:
         self._run: list[fx.Node] = []
+        self._joined: dict[fx.Node, list[fx.Node]] = {}
+        """By the copy that ends a shuffle, the tensors that it is to join as well."""
         super().__init__(root, traced, state)
 
     def _visit(self, node: fx.Node) -> None:
@@ -68,8 +70,13 @@ class CpuRewrite(Rewrite):
             self._values[node] = self._call(
                 lambda x: dropout(x, layer.p, layer.training, layer.inplace), *node.all_input_nodes
             )
+        elif end := self._patterns.shuffle_after(node):
+            self._joined[end] = list(cast(list[fx.Node], node.args[0] if node.args else node.kwargs["tensors"]))
+            self._values[node] = self._call(shuffle.outline, *self._joined[end])
+        elif node in self._joined:
+            self._values[node] = self._call(shuffle.joined, *node.all_input_nodes, *self._joined[node])
         elif self._patterns.is_copy_for_a_view(node):
-            self._values[node] = self._call(contiguous, *node.all_input_nodes)
+            self._values[node] = self._call(shuffle.contiguous, *node.all_input_nodes)
         else:
             self._copy(node)
             if node.target is functional.dropout and node.kwargs.keys() == {"p", "training", "inplace"}:

@@ -104,7 +104,7 @@ class Tape:
 
         With `beside` it runs on another thread, while the call before it does.
         """
-        if not beside:
+        if not (beside and self._steps):
             self._steps.append([])
         self._steps[-1].append(
             _Call(kernel, arguments, [Within(b, 0) if isinstance(b, Buffer) else b for b in buffers])

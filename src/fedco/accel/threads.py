@@ -1,7 +1,6 @@
 """Shares a kernel's batch among threads, and joins what they find. The shares follow from shapes alone."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from fedco.accel.kernels import shares
@@ -46,8 +45,8 @@ def spread(
 ) -> None:
     """Record calls of `kernel`, which takes a number of items before its `arguments`, that cover the batch."""
     step = -(-batch // max(threads, 1))
-    spans = list(pairwise([*range(0, batch, step), batch]))
-    others = len(spans) - 1
+    starts = range(0, batch, step)
+    others = len(starts) - 1
     spares = {
         place: Buffer(others * _size(operand))
         for place, operand in enumerate(operands)
@@ -69,9 +68,9 @@ def spread(
     for place, spare in spares.items():
         if isinstance(operand := operands[place], Summed) and operand.added:
             tape.add(shares.zero, (others * operand.values,), spare)
-    for index, (first, end) in enumerate(spans):
+    for index, first in enumerate(starts):
         buffers = [share(place, index) for place in range(len(operands))]
-        tape.add(kernel, (end - first, *arguments), *buffers, beside=index > 0)
+        tape.add(kernel, (min(step, batch - first), *arguments), *buffers, beside=index > 0)
     for place, spare in spares.items():
         match operands[place]:
             case Summed(buffer, values):

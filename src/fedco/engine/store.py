@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedco.errors import UserError
-from fedco.records import sync_folder, write_whole
+from fedco.records import replacing, sync
 
 
 def as_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -28,9 +28,19 @@ def on_device(tensors: Mapping[str, Tensor], device: str) -> dict[str, Tensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    # Copied, because safetensors refuses tensors that share memory.
-    apart = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
-    write_whole(path, safetensors.torch.save(apart, metadata))
+    apart, seen = {}, set()
+    for name, value in tensors.items():
+        value = value.detach().cpu().contiguous()
+        memory = value.untyped_storage()
+        # safetensors refuses tensors that share memory.
+        apart[name] = value.clone() if memory.data_ptr() in seen or memory.nbytes() != value.nbytes else value
+        seen.add(memory.data_ptr())
+    with replacing(path) as partial:
+        try:
+            safetensors.torch.save_file(apart, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        partial.chmod(partial.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 class ClientStore:
@@ -52,7 +62,7 @@ class ClientStore:
         folder = self.root / str(client)
         if not folder.exists():
             folder.mkdir(parents=True)
-            sync_folder(self.root)
+            sync(self.root)
         write_tensors(folder / f"{round}.safetensors", state)
 
     def settle(self, clients: Iterable[int], round: int) -> None:
