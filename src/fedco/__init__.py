@@ -7,16 +7,18 @@ from fedco.errors import Diverged, FedcoError, RunError, UserError
 
 if TYPE_CHECKING:
     from fedco import report as report
-    from fedco.api import Comparison, Result, compare, partition, reproduce, resume, run
+    from fedco.api import Comparison, Model, Result, compare, load, partition, reproduce, resume, run
 
 __all__ = [
     "Comparison",
     "Diverged",
     "FedcoError",
+    "Model",
     "Result",
     "RunError",
     "UserError",
     "compare",
+    "load",
     "partition",
     "reproduce",
     "resume",

@@ -7,18 +7,21 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedco.callbacks import Callback
 from fedco.config import read_toml, validate
 from fedco.display import Display
 from fedco.engine.folder import next_free
 from fedco.engine.job import configure, plan
 from fedco.errors import UserError, describe
 from fedco.events import Listener
+from fedco.models.factory import ModelSource
 from fedco.records import REPORT, Result
 from fedco.runner import CHANGEABLE, RESUMABLE, describe_split, execute
 from fedco.study import forecast, running
 from fedco.study.grid import Grid, Methods, Options, Request
 from fedco.study.reproduction import Reproduction
 from fedco.study.results import Comparison
+from fedco.use.model import Model
 
 if TYPE_CHECKING:
     from fedco.report import Split
@@ -32,6 +35,7 @@ def run(
     out: Location | None = None,
     progress: bool | Listener = True,
     report: bool = True,
+    on_round: Callback | None = None,
     **settings: Any,
 ) -> Result:
     """Train one model, and return what its run folder holds.
@@ -39,18 +43,27 @@ def run(
     `settings` are the keys of a configuration, and win over the file `config`. A section is a dict, as in
     `lasa={"temperature": 1}`. `data` may be arrays or a Dataset, `model` a module or a function of the number of
     classes, and `method` a list of names and parts. Without `out`, the folder is the next of runs/001, runs/002, ...
+    `on_round` is called with each round's metrics, once the round is stored.
     """
     checked, objects = configure(read_toml(Path(config)) if config else {}, settings)
     with listening(progress) as listener:
-        result = execute(checked, objects, None if out is None else Path(out).expanduser(), listener, fresh=True)
+        folder = None if out is None else Path(out).expanduser()
+        result = execute(checked, objects, folder, listener, fresh=True, on_round=on_round)
         return _reported(result, report, listener)
 
 
-def resume(folder: Location, *, progress: bool | Listener = True, report: bool = True, **settings: Any) -> Result:
+def resume(
+    folder: Location,
+    *,
+    progress: bool | Listener = True,
+    report: bool = True,
+    on_round: Callback | None = None,
+    **settings: Any,
+) -> Result:
     """Go on from a run's checkpoint, to the bytes that it would have reached unbroken.
 
-    `settings` may raise `rounds`, and change `workers`, `eval_every`, `device` and `precision`. Data, a model or a
-    method that was a Python object must be passed again.
+    `settings` may raise `rounds`, and change `workers`, `eval_every`, `device`, `precision`, `alone` and `tensorboard`.
+    Data, a model or a method that was a Python object must be passed again.
     """
     if Comparison.holds(Path(folder).expanduser()):
         return compare(out=folder, progress=progress, report=report, **settings)  # type: ignore[return-value]
@@ -58,11 +71,22 @@ def resume(folder: Location, *, progress: bool | Listener = True, report: bool =
         raise UserError(f"A run cannot change its {fixed[0]}. It can change: {', '.join(CHANGEABLE)}.")
     result = Result.read(Path(folder).expanduser())
     with listening(progress) as listener:
-        if result.summary and result.summary["rounds"] == (settings.get("rounds") or result.config.get("rounds")):
+        more = any(settings.get(key) and not result.config.get(key) for key in ("alone", "tensorboard"))
+        if not more and result.summary.get("rounds") == (settings.get("rounds") or result.config.get("rounds", 0)):
             listener.note(f"{result.folder} has finished its {result.summary['rounds']} rounds. --rounds adds more.")
         else:
-            result = execute(*configure(result.config, settings), result.folder, listener, fresh=False)
+            result = execute(
+                *configure(result.config, settings), result.folder, listener, fresh=False, on_round=on_round
+            )
         return _reported(result, report, listener)
+
+
+def load(folder: Location, *, model: ModelSource | None = None) -> Model:
+    """A finished run's model, for `predict` and `export`.
+
+    `model` is needed if that was a Python object, or if its file has moved. Loading runs that file.
+    """
+    return Model(Path(folder).expanduser(), model)
 
 
 def compare(

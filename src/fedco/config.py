@@ -38,16 +38,30 @@ class SplitSettings(Settings):
     feature_skew: float = Field(0.0, ge=0, le=10, description="How far clients differ in colour, contrast and noise")
 
 
+class TableSettings(Settings):
+    """Columns are named as in "age,sex"."""
+
+    drop: str = Field("", description="Columns to leave out")
+    keep: str = Field("", description="Columns to use though they look like an identifier or a copy of the label")
+    categorical: str = Field("", description="Columns whose numbers stand for categories")
+    decimal: Literal["auto", "point", "comma"] = Field("auto", description="The decimal mark of cells such as 1,234")
+
+
 class EngineSettings(Settings):
     fast: bool = Field(True, description="Rewrite the model onto fused kernels, and replay its step on a GPU")
     threads: int | None = Field(None, ge=1, le=1024, description="Threads for each client")
 
 
 class Config(Settings):
-    """A run. `None` means that the run works the value out, and records it in its `config.toml`."""
+    """A run. It works out what is `None`, suits to its data what is not set, and records both in `config.toml`."""
 
     data: str = Field("sample", min_length=1)
+    label: str | None = Field(None, min_length=1)
+    site: str | None = Field(None, min_length=1)
+    group: str | None = Field(None, min_length=1)
+    image_size: int | None = Field(None, ge=1, le=4096)
     model: str | None = None
+    freeze: bool = False
     projection: int = Field(0, ge=0, le=65536)
     method: str = "fedco"
     partition: Literal["dirichlet", "iid", "classes", "quantity", "natural"] = "dirichlet"
@@ -62,14 +76,17 @@ class Config(Settings):
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: float = Field(1e-5, ge=0)
     validation: float = Field(0.0, ge=0, lt=1)
-    augment: Literal["none", "crop-flip", "autoaugment"] = "none"
+    augment: Literal["none", "crop", "crop-flip", "autoaugment"] = "none"
     eval_every: int = Field(1, ge=0)
+    alone: bool = False
+    tensorboard: bool = False
     seed: int = Field(0, ge=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     workers: int | None = Field(None, ge=1, le=1024)
     executor: Literal["local"] = "local"
     split: SplitSettings = SplitSettings()
+    table: TableSettings = TableSettings()
     engine: EngineSettings = EngineSettings()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The sections named after a method's parts. Each part validates its own."""

@@ -3,7 +3,9 @@
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 
 class FedcoError(Exception):
@@ -26,11 +28,19 @@ class Diverged(RunError):
     """Training produced numbers that are not finite, or too large to sum."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Say that `name` is no known `kind`, and offer the nearest name or else all of them."""
+def extra(module: str, name: str | None = None) -> Any:
+    """A library that comes with fedco's extra of this `name`."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f"This needs {error.name}. Install it with: pip install 'fedco[{name or module}]'") from None
+
+
+def unknown(kind: str, name: str, known: Iterable[str], listing: str | None = None) -> str:
+    """Say that `name` is no known `kind`, and offer the nearest name, or else all of them or their `listing`."""
     names = list(known)
     close = get_close_matches(name.lower(), names, n=1)
-    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {listing or ', '.join(names)}."
     return f"Unknown {kind} {name!r}. {advice}"
 
 

@@ -2,13 +2,15 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedco.callbacks import Callback, tensorboard
 from fedco.config import FROM_PYTHON, Config, merge
+from fedco.data.raw import by, listed
 from fedco.engine import machine
 from fedco.engine.folder import RunFolder, next_free
 from fedco.engine.job import Job, plan
@@ -19,13 +21,19 @@ from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
 from fedco.records import Result
 
-CHANGEABLE = ("rounds", "workers", "eval_every", "device", "precision")
+CHANGEABLE = ("rounds", "workers", "eval_every", "device", "precision", "alone", "tensorboard")
 RESUMABLE = (*CHANGEABLE, "data", "model", "method")
 """The settings that may differ when a run is resumed. The last three may move, and are checked by content."""
 
 
 def execute(
-    config: Config, objects: Mapping[str, Any], out: Path | None, listener: Listener, fresh: bool, one_gpu: bool = False
+    config: Config,
+    objects: Mapping[str, Any],
+    out: Path | None,
+    listener: Listener,
+    fresh: bool,
+    one_gpu: bool = False,
+    on_round: Callback | None = None,
 ) -> Result:
     """Train in `out`, or in the next numbered folder. Unless `fresh`, go on from the checkpoint there."""
     if fresh and out is not None:
@@ -48,7 +56,8 @@ def execute(
                 server = folder.open(worker.config, describe_split(job), worker.initial, _identity(worker))
                 for line in _introduce(worker, folder.path, server.round):
                     listener.note(line)
-                Federation(worker, executor, folder, listener).run(server)
+                with tensorboard(folder.path, folder.metrics()) if config.tensorboard else nullcontext() as log:
+                    Federation(worker, executor, folder, listener).run(server, [*filter(None, (log, on_round))])
     return Result.read(folder.path)
 
 
@@ -76,14 +85,18 @@ def _introduce(worker: Worker, folder: Path, done: int) -> list[str]:
     held = f", {len(job.validation):,} validation" if len(job.validation) else ""
     rows = f"{sizes.sum():,} training{held} and {len(data.test.y):,} test rows"
     split = config.partition + (f" with α = {config.alpha:g}" if config.partition in ("dirichlet", "quantity") else "")
+    named = f": {listed(data.owners)}" if config.partition == "natural" else ""
     where = f"{config.precision} on {config.device}, workers: {config.workers}"
     parts = "+".join(part.name for part in worker.method.parts)
     method = config.method if config.method == parts else f"{config.method} ({parts})"
     return [
-        f"Data     {config.data}: {rows} of {'×'.join(map(str, data.input_shape))}, {len(data.classes)} classes",
-        f"Clients  {len(sizes):,} of {sizes.min():,} to {sizes.max():,} rows, {split}, {config.per_round:,} a round",
-        f"Model    {config.model}: {worker.layout.sizes[0]:,} parameters, {where}",
+        f"Data     {config.data}: {rows} of {by(job.inputs['input_shape'])}",
+        f"Classes  {len(data.classes):,}: {listed(data.classes)}",
+        f"Clients  {len(sizes):,} of {sizes.min():,} to {sizes.max():,} rows, {split}, {config.per_round:,} a round"
+        + named,
+        f"Model    {config.model}: {worker.layout.sizes[0]:,} parameters{' to train' * config.freeze}, {where}",
         f"Method   {method}, rounds: {config.rounds}, local epochs: {config.epochs}",
+        f"Steps    batches of {config.batch_size}, {config.optimizer} at {config.lr:g}, augment: {config.augment}",
         f"Folder   {folder}" + (f", going on after round {done}" if done else ""),
     ]
 

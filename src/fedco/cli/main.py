@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedco.cli import methods, report, study, train
+from fedco.cli import methods, report, study, train, use
 from fedco.errors import FedcoError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -53,6 +53,8 @@ def _leave(message: str, status: int) -> None:
 for _command in (
     train.run,
     study.resume,
+    use.predict,
+    use.export,
     study.compare,
     study.reproduce,
     report.report,

@@ -14,18 +14,25 @@ from fedco.errors import UserError
 
 # Flags are read as text and checked by the configuration, so that a mistake has one message wherever it is made.
 FLAGS = {
-    "data": ("NAME|PATH", "cifar10, cifar100, fashion-mnist, tiny-imagenet, an .npz or Parquet. Default: sample"),
+    "data": ("NAME|PATH", "Image folders, a table, an .npz, or a name such as cifar10. Default: sample"),
+    "label": ("COLUMN", "Of a table: the class to predict"),
+    "site": ("COLUMN", "Of a table: each row's owner. Sites are then the clients"),
+    "group": ("COLUMN", "Of a table: rows that are never parted into training and test, as one patient's"),
+    "image_size": ("PIXELS", "The side of the square that the model takes. Default: suits the images"),
     "partition": ("NAME", "dirichlet (default), iid, classes, quantity or natural"),
     "clients": ("N", "Number of clients. Default: 10"),
     "alpha": ("A", "Dirichlet concentration; lower is more skewed. Default: 0.5"),
     "per_round": ("K", "Clients in each round. Default: all"),
     "validation": ("FRACTION", "Training rows to hold out for choosing settings. Default: 0"),
-    "augment": ("NAME", "none (default), crop-flip or autoaugment"),
-    "model": ("NAME|FILE.py:FUNCTION", "cnn, mlp, mobilenetv2, resnet18 or your own. Default: cnn for images"),
+    "augment": ("NAME", "none, crop, crop-flip or autoaugment. Default: crop for image folders, else none"),
+    "model": (
+        "NAME|FILE.py:FUNCTION",
+        "cnn, linear, mlp, mobilenetv2, resnet18, timm/NAME, torchvision/NAME or your own",
+    ),
     "method": ("NAME[+NAME...]", "See `fedco methods`. Default: fedco"),
-    "rounds": ("R", "Default: 15"),
+    "rounds": ("R", "Default: 15, or what suits your own data"),
     "epochs": ("E", "Local epochs a round. Default: 2"),
-    "batch_size": ("B", "Default: 64"),
+    "batch_size": ("B", "Default: 64, or what suits your own data"),
     "optimizer": ("NAME", "sgd (default) or adamw"),
     "lr": ("X", "Local learning rate. Default: 0.01, or 0.001 for adamw"),
     "momentum": ("X", "Default: 0.9"),
@@ -36,6 +43,11 @@ FLAGS = {
     "precision": ("NAME", "auto (default), fp32 or bf16"),
     "workers": ("W", "Clients that train at once. Default: one a core"),
     "executor": ("NAME", "local"),
+}
+SWITCHES = {
+    "freeze": "Train only the last layer of a pretrained model",
+    "alone": "Also train each client alone, to compare. Default: for the sites of a table or of image folders",
+    "tensorboard": "Log the rounds in DIR/tensorboard",
 }
 Command = Callable[..., None]
 ConfigFile = Annotated[Path | None, typer.Argument(metavar="CONFIG.toml", help="Settings, over which flags win")]
@@ -48,6 +60,9 @@ def run_flags(*only: str, without: tuple[str, ...] = ()) -> Callable[[Command], 
         for name, (metavar, text) in FLAGS.items()
         if (name in only or not only) and name not in without
     }
+    for name, text in SWITCHES.items():
+        if name in only or not only:
+            added[name] = Annotated[bool | None, typer.Option(f"--{name}/--no-{name}", help=text, show_default=False)]
     if "set" in only or not only:
         option = typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. May be repeated")
         added["assignments"] = Annotated[list[str] | None, option]

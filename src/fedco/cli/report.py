@@ -17,7 +17,7 @@ def report(
     _conclude(write(folder, pdf=True))
 
 
-@run_flags("data", "partition", "clients", "alpha", "validation", "seed", "set")
+@run_flags("data", "label", "site", "group", "partition", "clients", "alpha", "validation", "seed", "set")
 def partition(
     config: ConfigFile = None,
     out: Annotated[

@@ -26,7 +26,7 @@ def run(
     _conclude(api.run(config, out=out, **settings))
 
 
-@run_flags("rounds", "eval_every", "workers", "device", "precision", "data", "model")
+@run_flags("rounds", "eval_every", "workers", "device", "precision", "data", "model", "alone", "tensorboard")
 def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], *, settings: dict[str, Any]) -> None:
     """Continue a run from its checkpoint."""
     from fedco import api
@@ -35,4 +35,9 @@ def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], *, settings: 
 
 
 def _conclude(result: "Result") -> None:
+    from fedco.study.formats import as_text
+    from fedco.study.sites import sites_table
+
+    if sites := result.summary.get("sites"):
+        print(as_text(sites_table(sites)), end="\n\n")
     print(f"Test accuracy {result.test_accuracy:.2%}. The results are in {result.folder}")

@@ -2,42 +2,55 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fedco.data import labels, samples
 from fedco.data.dataset import Data, Split
-from fedco.data.partition import hold_out
-from fedco.data.raw import MAX_CLASSES, Raw, Rows, listed
+from fedco.data.holdout import require_two, with_test
+from fedco.data.raw import MAX_CLASSES, Encoded, Raw, Rows, listed
 from fedco.errors import UserError
 
-TEST_FRACTION = 0.2
+Decode = Callable[[list[Encoded]], list[np.ndarray]]
 
 
-def assemble(raw: Raw) -> tuple[Data, list[str]]:
-    """The data, and the lines that its user should read."""
-    notes = list(raw.notes)
-    parts = {"training": raw.train} | ({"test": raw.test} if raw.test else {})
-    xs = samples.standard({part: rows.x for part, rows in parts.items()}, raw.origin)
+def assemble(raw: Raw, decode: Decode | None = None) -> tuple[Data, list[str]]:
+    """The data, and the lines that its user should read. Encoded images need `decode`, which runs after all checks."""
+    encoded = isinstance(raw.train.x, Encoded)
+    raw = with_test(raw if encoded else _standard(raw))
+    assert raw.test
+    notes, parts = list(raw.notes), {"training": raw.train, "test": raw.test}
     classes, ys = _classes(raw, parts, notes)
     owners, owned = _owners(raw, notes)
-    splits = [Split(*fields) for fields in zip(xs, ys, owned, strict=False)]
-    if raw.test is None:
-        splits = _split_off_test(splits[0], raw.origin)
-        notes.append(
-            f"{raw.origin} has no test rows, so {len(splits[1].y):,} of its {len(ys[0]):,} rows are held out for "
-            "testing: a fifth of each class, the same in every run."
-        )
-    train, test = splits
-    mean, std = samples.statistics(train.x)
-    return Data(train, test, classes, owners, mean, std, _fingerprint(splits, classes, owners)), notes
+    xs: list[Any] = [raw.train.x, raw.test.x]
+    xs = decode(xs) if decode and encoded else xs
+    groups = [None if raw.train.group is None else np.unique(raw.train.group, return_inverse=True)[1], None]
+    train, test = splits = [Split(*fields) for fields in zip(xs, ys, owned, groups, strict=True)]
+    mean, std = scaling(raw.columns) if raw.columns else samples.statistics(train.x)
+    fingerprint = _fingerprint(splits, classes, owners)
+    return Data(train, test, classes, owners, mean, std, fingerprint, raw.kind, raw.columns), notes
+
+
+def scaling(columns: Sequence[Mapping[str, Any]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The means and deviations of a table's inputs."""
+    mean, std = (tuple(value for column in columns for value in column[key]) for key in ("mean", "std"))
+    return mean, std
+
+
+def _standard(raw: Raw) -> Raw:
+    parts = {"training": raw.train} | ({"test": raw.test} if raw.test else {})
+    xs = samples.standard({part: np.asarray(rows.x) for part, rows in parts.items()}, raw.origin)
+    train, *test = (replace(rows, x=x) for rows, x in zip(parts.values(), xs, strict=True))
+    return replace(raw, train=train, test=next(iter(test), None))
 
 
 def _classes(raw: Raw, parts: dict[str, Rows], notes: list[str]) -> tuple[tuple[str, ...], list[np.ndarray]]:
     columns = [labels.column(rows.y, len(rows.x), f"{raw.origin}: the {part} labels") for part, rows in parts.items()]
     trained, tested = set(columns[0].names), set(columns[-1].names)
-    if len(trained) < 2:
-        raise UserError(f"{raw.origin}: every training row has the class {listed(trained)}. Give two classes or more.")
+    require_two(columns[0].names, raw.origin)
     if not trained & tested:
         raise UserError(
             f"{raw.origin}: the training labels ({listed(labels.ordered(trained))}) and the test labels "
@@ -75,25 +88,10 @@ def _owners(raw: Raw, notes: list[str]) -> tuple[tuple[str, ...], list[np.ndarra
     return owners, [trained.indices(owners), test_owner]
 
 
-def _split_off_test(whole: Split, origin: str) -> list[Split]:
-    if np.bincount(whole.y).max() < 2:
-        raise UserError(f"{origin} has no test rows, and no class has a second row to spare. Check the labels.")
-    kept, held = hold_out(whole.y, TEST_FRACTION, np.random.default_rng(0))
-    if whole.owner is not None:
-        # An owner with no training rows could not be a client.
-        stranded = ~np.isin(whole.owner[held], whole.owner[kept])
-        kept, held = np.union1d(kept, held[stranded]), held[~stranded]
-        if not len(held):
-            raise UserError(f"{origin} has no test rows, and its owners have none to spare. Add test rows.")
-    return [
-        Split(whole.x[rows], whole.y[rows], None if whole.owner is None else whole.owner[rows]) for rows in (kept, held)
-    ]
-
-
 def _fingerprint(splits: list[Split], classes: tuple[str, ...], owners: tuple[str, ...]) -> str:
     digest = hashlib.sha256(json.dumps([classes, owners]).encode())
     for split in splits:
-        for array in (split.x, split.y, split.owner):
+        for array in vars(split).values():
             if array is not None:
                 digest.update(f"{array.dtype}{array.shape}".encode())
                 digest.update(array.data)

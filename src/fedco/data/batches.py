@@ -7,10 +7,11 @@ import torch
 
 from fedco.data.autoaugment import autoaugment
 from fedco.data.dataset import Data
+from fedco.data.preparation import Preparation
 from fedco.errors import UserError, unknown
 from fedco.jit import kernel
 
-AUGMENTATIONS = ("none", "crop-flip", "autoaugment")
+AUGMENTATIONS = ("none", "crop", "crop-flip", "autoaugment")
 PADDING = 4
 
 
@@ -36,20 +37,27 @@ class Batcher:
         # A tuple's length is part of its type, so the kernel is compiled for this number of channels.
         self._channels = (0,) * channels
         full_scale = 255 if x.dtype == np.uint8 else 1
-        self._centre = np.resize(np.multiply(data.mean, full_scale), width * channels).astype(np.float32)
-        self._scale = np.resize(1 / np.multiply(data.std, full_scale), width * channels).astype(np.float32)
+        centre, deviation = np.multiply(data.mean, full_scale), np.multiply(data.std, full_scale)
+        self._preparation: Preparation | None = None
+        if data.is_images and data.input_shape != (channels, height, width):
+            # The model takes another size or more channels, and PyTorch normalises as it makes those.
+            self._preparation = Preparation(data.mean, data.std, full_scale, data.input_shape[1:])
+            centre, deviation = np.zeros(1), np.ones(1)
+        self._centre = np.resize(centre, width * channels).astype(np.float32)
+        self._scale = np.resize(1 / deviation, width * channels).astype(np.float32)
 
     def plain(self, x: np.ndarray, rows: np.ndarray) -> torch.Tensor:
         """`x[rows]`, normalised: N×C×H×W with channels-last strides, or N×F."""
-        return self._tensor(x, rows, np.zeros((len(rows), 3), dtype=np.int64))
+        return self._shaped(self._tensor(x, rows, np.zeros((len(rows), 3), dtype=np.int64)))
 
     def augmented(self, x: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> torch.Tensor:
         """As `plain`, with each image changed in its own way, drawn from `rng` alone."""
         if self._augment == "none":
             return self.plain(x, rows)
         moves = _moves(rng.random((len(rows), 3)))
-        if self._augment == "crop-flip":
-            return self._tensor(x, rows, moves)
+        moves[:, 2] *= self._augment != "crop"
+        if self._augment != "autoaugment":
+            return self._shaped(self._tensor(x, rows, moves))
         images = np.empty((len(rows), *self._sample_shape), dtype=np.uint8)
         self._fill(images, x, rows, moves, np.zeros_like(self._centre), np.ones_like(self._scale))
         autoaugment(images, rng)
@@ -64,7 +72,12 @@ class Batcher:
     def _tensor(self, x: np.ndarray, rows: np.ndarray, moves: np.ndarray) -> torch.Tensor:
         out = torch.empty((len(rows), *self._sample_shape), dtype=torch.float32, device="cpu")
         self._fill(out.numpy(), x, rows, moves, self._centre, self._scale)
-        return out.permute(0, 3, 1, 2) if out.ndim == 4 else out
+        return out
+
+    def _shaped(self, x: torch.Tensor) -> torch.Tensor:
+        if self._preparation:
+            return self._preparation(x)
+        return x.permute(0, 3, 1, 2) if x.ndim == 4 else x
 
     def _fill(
         self, out: np.ndarray, x: np.ndarray, rows: np.ndarray, moves: np.ndarray, centre: np.ndarray, scale: np.ndarray

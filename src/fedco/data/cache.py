@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -14,8 +16,9 @@ from platformdirs import user_cache_path
 
 from fedco.data.dataset import Data, Split
 from fedco.errors import UserError
+from fedco.records import sync
 
-FORMAT = 1
+FORMAT = 2
 """Raise this when a reader's result changes, so that older entries are made again."""
 
 Loaded = tuple[Data, list[str]]
@@ -35,37 +38,68 @@ def stamp(file: Path) -> object:
         return str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, zlib.crc32(stream.read())
 
 
-def cached(source: str, version: object, make: Callable[[], Loaded]) -> Loaded:
-    """What `make` gave for this `version` of `source`, which replaces the source's other versions."""
-    home = root() / "data" / f"{Path(source).name[:40]}-{_digest(source)}"
-    entry = home / _digest([FORMAT, version])
-    if found := _open(entry):
-        return found
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(home / "lock").acquire()
-    except OSError as error:
-        raise unwritable(error) from None
-    with lock:
+class Shelf:
+    """What has been made from one `version` of a source. It replaces what was made from other versions."""
+
+    def __init__(self, source: str, version: object) -> None:
+        self._home = root() / "data" / f"{Path(source).name[:40]}-{_digest(source)}"
+        self._version = _digest([FORMAT, version])
+
+    def facts(self, find: Callable[[], Any]) -> Any:
+        """What `find` gave, through JSON."""
+        file = self._home / f"{self._version}.json"
+        with suppress(OSError, ValueError):
+            return json.loads(file.read_bytes())
+        text = json.dumps(find())
+        with self._locked():
+            file.write_text(text)
+        return json.loads(text)
+
+    def data(self, variant: object, make: Callable[[Path], Loaded]) -> Loaded:
+        """What `make` gave. It may put its samples straight into the folder that it is given, with `stream`."""
+        entry, partial = self._home / f"{self._version}-{_digest(variant)}", self._home / "partial"
         if found := _open(entry):
             return found
-        made = make()
+        with self._locked():
+            if found := _open(entry):
+                return found
+            for old in list(self._home.iterdir()):
+                if old == entry or not old.name.startswith((self._version, "lock")):
+                    shutil.rmtree(old) if old.is_dir() else old.unlink()
+            partial.mkdir()
+            try:
+                made = make(partial)
+                _write(partial, *made)
+                partial.rename(entry)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return _open(entry) or made
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         try:
-            for old in filter(Path.is_dir, list(home.iterdir())):
-                shutil.rmtree(old, ignore_errors=True)
-            _write(home / "partial", *made)
-            (home / "partial").rename(entry)
+            self._home.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._home / "lock"):
+                yield
         except OSError as error:
-            shutil.rmtree(home / "partial", ignore_errors=True)
-            raise unwritable(error) from None
-        return _open(entry) or made
+            if error.filename and not Path(error.filename).is_relative_to(root()) and self._home.is_dir():
+                raise  # of reading the source
+            raise UserError(
+                f"Cannot write to the data cache {root()}: {error.strerror or error}.\n"
+                "Set FEDCO_CACHE to a folder that you can write to, and that has room."
+            ) from None
 
 
-def unwritable(error: OSError) -> UserError:
-    return UserError(
-        f"Cannot write to the data cache {root()}: {error.strerror or error}.\n"
-        "Set FEDCO_CACHE to a folder that you can write to, and that has room."
-    )
+def stream(folder: Path, part: str, rows: int, blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """Store the samples of "train" or "test" as they come, and map them. A mapped write would die of a full disk."""
+    path = folder / f"{part}_x.npy"
+    with path.open("wb") as file:
+        for block in blocks:
+            if not file.tell():
+                header = {"descr": block.dtype.str, "fortran_order": False, "shape": (rows, *block.shape[1:])}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(np.ascontiguousarray(block).data)
+    return np.load(path, mmap_mode="r")
 
 
 def _digest(value: object) -> str:
@@ -73,7 +107,6 @@ def _digest(value: object) -> str:
 
 
 def _write(folder: Path, data: Data, notes: list[str]) -> None:
-    folder.mkdir()
     arrays = {
         f"{part}_{name}": array
         for part, split in (("train", data.train), ("test", data.test))
@@ -81,12 +114,11 @@ def _write(folder: Path, data: Data, notes: list[str]) -> None:
         if array is not None
     }
     for name, array in arrays.items():
-        with (folder / f"{name}.npy").open("wb") as file:
-            np.save(file, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
+        if not (path := folder / f"{name}.npy").exists():
+            np.save(path, array, allow_pickle=False)
+        sync(path)
     facts = {name: value for name, value in vars(data).items() if not isinstance(value, Split)}
-    (folder / "data.json").write_text(json.dumps(facts | {"arrays": list(arrays), "notes": notes}))
+    (folder / "data.json").write_text(json.dumps({"data": facts, "arrays": list(arrays), "notes": notes}))
 
 
 def _open(folder: Path) -> Loaded | None:
@@ -98,8 +130,11 @@ def _open(folder: Path) -> Loaded | None:
             name: np.load(folder / f"{name}.npy", mmap_mode="r" if name.endswith("_x") else None)
             for name in facts["arrays"]
         }
-        train, test = (Split(arrays[f"{p}_x"], arrays[f"{p}_y"], arrays.get(f"{p}_owner")) for p in ("train", "test"))
-        classes, owners, mean, std = (tuple(facts[name]) for name in ("classes", "owners", "mean", "std"))
-        return Data(train, test, classes, owners, mean, std, facts["fingerprint"]), facts["notes"]
+        train, test = (
+            Split(arrays[f"{p}_x"], arrays[f"{p}_y"], arrays.get(f"{p}_owner"), arrays.get(f"{p}_group"))
+            for p in ("train", "test")
+        )
+        kept: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in facts["data"].items()}
+        return Data(train, test, **kept), facts["notes"]
     except (OSError, ValueError, EOFError, KeyError):
         return None

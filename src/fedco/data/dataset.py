@@ -1,6 +1,7 @@
 """A data set in memory, as every source delivers it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ class Split:
     """Each row's class as an int64 index into `Data.classes`."""
     owner: np.ndarray | None = None
     """Each row's owner as an int64 index into `Data.owners`."""
+    group: np.ndarray | None = None
+    """Rows with the same number here are held out together or not at all."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,19 @@ class Data:
     classes: tuple[str, ...]
     owners: tuple[str, ...]
     mean: tuple[float, ...]
-    """Of each channel or column of the training rows. uint8 pixels are first scaled to 0..1."""
+    """Of each channel or column of the training rows. uint8 pixels are first scaled to 0..1.
+
+    A pretrained model has its own, and so may have three for grey images.
+    """
     std: tuple[float, ...]
     fingerprint: str
     """A digest of the content, by which a resumed run knows its data."""
+    kind: str = "arrays"
+    """Or "files" for images from Parquet; or "folders" or "table", whose runs get defaults that suit them."""
+    columns: tuple[dict[str, Any], ...] = ()
+    """How a table's columns became numbers: see `fedco.data.columns`."""
+    side: int | None = None
+    """The model takes the images resized to this square."""
 
     @property
     def is_images(self) -> bool:
@@ -37,4 +49,4 @@ class Data:
     def input_shape(self) -> tuple[int, ...]:
         """One sample as a model takes it: (C, H, W) or (F,)."""
         shape = self.train.x.shape[1:]
-        return (shape[2], shape[0], shape[1]) if self.is_images else shape
+        return (len(self.mean), self.side or shape[0], self.side or shape[1]) if self.is_images else shape

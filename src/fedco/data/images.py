@@ -1,70 +1,99 @@
-"""Encoded images as one array of pixels."""
+"""Image files as arrays of one shape and type."""
 
 import io
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from fedco.data.raw import MAX_PIXELS, by, check_size
+from fedco.data.forms import Form, Look
+from fedco.data.raw import Encoded
 from fedco.errors import UserError
-from fedco.events import Listener
 
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
-_BLOCK = 256
-_MAX_THREADS = 8
+MAX_FILE_PIXELS = 80_000_000
+SURVEYED = 200
+_BLOCK, _MAX_THREADS = 256, 8
+_GREY = ("1", "L", "LA", "I", "F")
 
 
-def decode(files: Sequence[bytes], where: Callable[[int], str], origin: str, listener: Listener) -> np.ndarray:
-    """N×H×W×C uint8, with one channel if all are grey and otherwise three. `where(i)` names image i in a message."""
-
-    def one(index: int) -> np.ndarray:
-        try:
-            with Image.open(io.BytesIO(files[index]), formats=FORMATS) as image:
-                return pixels(image)
-        except Image.UnidentifiedImageError:
-            reason = f"it is none of {', '.join(FORMATS)}"
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            reason = str(error).rstrip(".")
-        raise UserError(f"Cannot read the image in {where(index)}: {reason}. Replace it, or remove it.")
-
-    def block(start: int) -> list[np.ndarray]:
-        return [one(index) for index in range(start, min(start + step, len(files)))]
-
-    first = one(0)
-    check_size(origin, first.nbytes * len(files))
-    out = np.empty((len(files), *first.shape), dtype=np.uint8)
-    step = min(_BLOCK, max(1, (1 << 22) // first.nbytes))
-    starts = range(0, len(files), step)
-    listener.begin("Decoding images", len(files))
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
-    try:
-        for start, images in zip(starts, pool.map(block, starts), strict=True):
-            for index, image in enumerate(images, start):
-                if image.shape[:2] != first.shape[:2]:
-                    raise UserError(
-                        f"The image in {where(index)} is {by(image.shape[:2])} pixels, and the first is "
-                        f"{by(first.shape[:2])}. Resize all images to one size."
-                    )
-                if image.shape[2] > out.shape[3]:
-                    check_size(origin, 3 * out.nbytes)
-                    out = np.repeat(out, 3, axis=3)
-                out[index] = image
-            listener.advance(len(images))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return out
+def survey(files: Encoded) -> list[Look]:
+    """Of images from all over the data, by their headers."""
+    keys = files.keys[np.unique(np.linspace(0, len(files) - 1, SURVEYED).astype(int))]
+    return [_using(files, key, look) for key in keys]
 
 
-def pixels(image: Image.Image) -> np.ndarray:
-    """H×W×1 or H×W×3 uint8, upright and without transparency."""
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"it has {image.height}×{image.width} pixels, and the limit is {MAX_PIXELS:,}")
-    if image.mode.startswith(("I", "F")):
-        raise ValueError("it has more than 8 bits a pixel, which only arrays and .npz files may have")
+def look(image: Image.Image) -> Look:
+    turned = image.getexif().get(0x0112, 1) > 4
+    height, width = image.size if turned else image.size[::-1]
+    return Look(height, width, image.mode.partition(";")[0] not in _GREY, image.mode[0] in "IF")
+
+
+def decoded(files: Encoded, form: Form, see: Callable[[Image.Image], object] = id) -> Iterator[np.ndarray]:
+    """Blocks of N×H×W×C, in order. `see` is shown each image first."""
+
+    def one(image: Image.Image) -> np.ndarray:
+        see(image)
+        return pixels(image, form)
+
+    def block(start: int) -> np.ndarray:
+        return np.stack([_using(files, key, one) for key in files.keys[start : start + step]])
+
+    step = min(_BLOCK, max(1, (1 << 22) // form.nbytes))
+    # Small images take their time in Python, where threads only get in each other's way.
+    threads = min(_MAX_THREADS, os.cpu_count() or 1) if form.height * form.width >= 48 * 48 else 1
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[np.ndarray]] = deque()
+        for start in range(0, len(files), step):
+            ahead.append(pool.submit(block, start))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
+def pixels(image: Image.Image, form: Form | None = None) -> np.ndarray:
+    """H×W×C, upright and on white where it was transparent. Without a `form`, in the image's own."""
+    if image.width * image.height > MAX_FILE_PIXELS:
+        raise ValueError(f"it has {image.height}×{image.width} pixels, and the limit is {MAX_FILE_PIXELS:,}")
+    own = look(image)
+    form = form or Form(own.height, own.width, 3 if own.colour else 1, own.deep)
+    if image.format in ("JPEG", "MPO"):  # which decodes far sooner at a fraction of its size
+        image.draft(None, (2 * max(form.height, form.width),) * 2)
     if image.getexif():
         image = ImageOps.exif_transpose(image)
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    white = 255
+    if own.deep:
+        white = 1 if image.mode == "F" else 65535
+        image = Image.fromarray(np.asarray(image, np.float32))
+    else:
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image if image.mode == (mode := "RGB" if form.channels == 3 else "L") else image.convert(mode)
+    if image.size != (form.width, form.height):
+        image = image.resize((form.width, form.height), Image.Resampling.BILINEAR)
+    values = np.atleast_3d(np.asarray(image))
+    if own.deep and not np.isfinite(values).all():
+        raise ValueError("it has a pixel that is no number")
+    if form.deep:
+        values = values / np.float32(white)
+    elif own.deep:
+        values = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    return values if values.shape[2] == form.channels else values.repeat(3, 2)
+
+
+def _using[T](files: Encoded, key: Any, use: Callable[[Image.Image], T]) -> T:
+    try:
+        with Image.open(io.BytesIO(files.content(key)), formats=FORMATS) as image:
+            return use(image)
+    except Image.UnidentifiedImageError:
+        reason = f"it is none of {', '.join(FORMATS)}"
+    except Image.DecompressionBombError:
+        reason = f"it has more pixels than the limit of {MAX_FILE_PIXELS:,}"
+    except (OSError, ValueError, SyntaxError, TypeError, zipfile.BadZipFile) as error:
+        reason = str(getattr(error, "strerror", None) or error).rstrip(".")
+    raise UserError(f"Cannot read the image in {files.where(key)}: {reason}. Replace it, or remove it.")

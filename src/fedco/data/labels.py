@@ -1,6 +1,7 @@
 """Labels and owners as names, so that 3, 3.0 and "3" are one class wherever they occur."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -58,6 +59,13 @@ def ordered(names: Iterable[str]) -> tuple[str, ...]:
     if all(re.fullmatch(r"-?[0-9]{1,100}", name) for name in distinct):
         distinct.sort(key=int)
     return tuple(distinct)
+
+
+def unified(names: Sequence[str]) -> list[str]:
+    """Names that differ only in case get their first spelling in sorted order. Single letters stay apart."""
+    clean = [unicodedata.normalize("NFC", name.strip()) for name in names]
+    spelling = {name.casefold(): name for name in sorted(set(clean), reverse=True)}
+    return [spelling[name.casefold()] if len(name) > 1 else name for name in clean]
 
 
 def declared(names: Iterable[object]) -> tuple[str, ...]:

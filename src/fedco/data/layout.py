@@ -1,4 +1,4 @@
-"""Which Parquet files of a folder hold the training rows, and which the test rows."""
+"""Which files of a folder hold the training rows, and which the test rows."""
 
 import re
 from collections import Counter
@@ -8,8 +8,8 @@ from pathlib import Path
 from fedco.data.raw import listed
 from fedco.errors import UserError
 
-SUFFIXES = (".parquet", ".parq", ".pq")
-MAX_DEPTH = 3
+PARQUET = (".parquet", ".parq", ".pq")
+TEXT, WORKBOOKS = (".csv", ".tsv", ".tab"), (".xlsx", ".xlsm", ".xls", ".ods")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
@@ -27,22 +27,24 @@ class Layout:
         return self.train + self.test + self.validation + self.other
 
 
-def find(path: Path) -> Layout:
+def split_named(name: str) -> str | None:
+    """The split that a file's or a folder's name mentions, or "other" if it mentions two."""
+    splits = {_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS}
+    return "other" if len(splits) > 1 else next(iter(splits), None)
+
+
+def find(path: Path, files: list[Path]) -> Layout:
     """Sort the files by the words in their names, such as `data/train-00000-of-00002.parquet` or `test/0.parquet`."""
-    if not path.is_dir():
-        return Layout(train=[path])
     layout, subsets = Layout(), set()
-    for file in _files(path, MAX_DEPTH):
+    for file in files:
         parts = file.relative_to(path).parts
         for depth, part in enumerate(parts):
-            if splits := {_SPLITS[word] for word in re.findall("[a-z]+", part.lower()) if word in _SPLITS}:
-                getattr(layout, splits.pop() if len(splits) == 1 else "other").append(file)
+            if split := split_named(part):
+                getattr(layout, split).append(file)
                 subsets.add(Path(*parts[:depth]))
                 break
         else:
             layout.other.append(file)
-    if not layout.files:
-        raise UserError(f"{path} holds no Parquet files. --data takes an .npz, a Parquet file, or a folder of Parquet.")
     if len(subsets) > 1:
         raise UserError(f"{path} holds several data sets, in {listed(sorted(subsets))}. Give --data one of them.")
     if not layout.train:
@@ -64,15 +66,3 @@ def missing_shards(files: list[Path]) -> list[str]:
         for (pattern, total), count in series.items()
         if count < total
     ]
-
-
-def _files(folder: Path, depth: int) -> list[Path]:
-    found = []
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith((".", "_")):
-            continue
-        if entry.is_dir():
-            found += _files(entry, depth - 1) if depth else []
-        elif entry.suffix.lower() in SUFFIXES:
-            found.append(entry)
-    return found

@@ -19,7 +19,7 @@ ORIGIN = "The data"
 def read(source: Any, listener: Listener) -> Raw:
     if isinstance(source, Mapping):
         keys = npz.match_keys([key for key, value in source.items() if value is not None], ORIGIN)
-        return npz.from_arrays({key: _array(source[spelt], key) for key, spelt in keys.items()}, ORIGIN)
+        return npz.from_arrays({key: array(source[spelt], key) for key, spelt in keys.items()}, ORIGIN)
     parts = list(source) if isinstance(source, tuple | list) else [source]
     if len(parts) in (1, 2) and all(map(_is_dataset, parts)):
         # A Dataset's random transforms draw on the global generators, and a resumed run must find the same data.
@@ -43,7 +43,7 @@ def _is_dataset(value: object) -> bool:
     return isinstance(value, IterableDataset) or (isinstance(value, Sized) and hasattr(value, "__getitem__"))
 
 
-def _array(value: Any, what: str) -> np.ndarray:
+def array(value: Any, what: str) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     try:
@@ -65,7 +65,7 @@ def _rows(dataset: Any, part: str, listener: Listener) -> Rows:
             raise UserError(f"{ORIGIN}: {what} is not a pair. Make the Dataset return (sample, label).")
         # A Dataset may hand out the same buffer again.
         xs.append(_sample(item[0], what).copy())
-        ys.append(_array(item[1], what).copy())
+        ys.append(array(item[1], what).copy())
         check_size(ORIGIN, xs[0].nbytes * max(length, len(xs)))
         for found in (xs, ys):
             if found[-1].shape != found[0].shape:
@@ -82,7 +82,7 @@ def _rows(dataset: Any, part: str, listener: Listener) -> Rows:
 
 def _sample(value: Any, what: str) -> np.ndarray:
     if not hasattr(value, "getbands"):
-        return _array(value, what)
+        return array(value, what)
     from fedco.data.images import pixels
 
     try:

@@ -13,10 +13,18 @@ _RETRY_WORK = 4_000_000
 _WORK_PER_CLASS = 1_000
 
 
-def hold_out(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that stay, and `fraction` of each class's rows. A class always keeps a row."""
+def hold_out(
+    labels: np.ndarray, fraction: float, rng: np.random.Generator, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that stay, and `fraction` of each class's rows. A class always keeps a row.
+
+    With `groups` it counts those in place of rows, each under the class of its first row.
+    """
     held = np.zeros(len(labels), dtype=bool)
-    if fraction > 0:
+    if groups is not None:
+        _, first, codes = np.unique(groups, return_index=True, return_inverse=True)
+        held = np.isin(codes, hold_out(labels[first], fraction, rng)[1])
+    elif fraction > 0:
         order, sizes = _shuffled_groups(labels, rng)
         wanted = sizes * fraction
         counts = np.minimum(wanted.astype(np.int64), sizes - 1)
@@ -24,7 +32,7 @@ def hold_out(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> t
         by_remainder = np.lexsort((rng.random(len(sizes)), counts - wanted))
         counts[by_remainder[(counts < sizes - 1)[by_remainder]][:missing]] += 1
         if not counts.any():
-            raise UserError("No rows can be held out, because every class has a single row. Check the labels.")
+            raise UserError("No rows can be held out, because every class has a single row or group.")
         held[order[_ranks(sizes) < np.repeat(counts, sizes)]] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
 
@@ -73,7 +81,7 @@ def _natural(data: Data, rows: np.ndarray, clients: int | None) -> np.ndarray:
     if data.train.owner is None:
         raise UserError(
             "The natural partition needs each row's owner, and this data names none.\n"
-            "Add client_train to an .npz or a client column to Parquet, or choose another --partition."
+            "Give a table --site, keep images as SITE/CLASS/, add client_train to an .npz, or split in another way."
         )
     if clients not in (None, len(data.owners)):
         raise UserError(

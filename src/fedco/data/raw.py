@@ -1,25 +1,63 @@
 """Data as a reader finds it, before it is checked, and the limits that every reader keeps."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedco.config import TableSettings
 from fedco.errors import UserError
 
 MAX_BYTES = 64 << 30
 MAX_CHANNELS = 64
 MAX_CLASSES = 50_000
 MAX_PIXELS = 4096 * 4096
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
+
+
+class Reading(NamedTuple):
+    """What a run's settings say about how its data is read."""
+
+    label: str | None = None
+    site: str | None = None
+    group: str | None = None
+    table: TableSettings = TableSettings()
+    sites: bool = False
+    """Whether the run expects owners."""
+    side: int = 64
+    """Images of mixed sizes become squares of at most this side."""
+    kept_side: int = 256
+    """Images of one size stay as they are, up to the area of this square."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Images that are still files. Indexing picks rows, as it does of an array."""
+
+    keys: np.ndarray
+    content: Callable[[Any], bytes]
+    where: Callable[[Any], str]
+    """Names a key's image in a message."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
+        return replace(self, keys=self.keys[rows])
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Samples with their labels and owners, which are still numbers or text."""
+    """Samples with their labels, owners and groups, which are still numbers or text."""
 
-    x: np.ndarray
+    x: np.ndarray | Encoded
     y: np.ndarray
     owner: np.ndarray | None = None
+    group: np.ndarray | None = None
+
+    def __getitem__(self, rows: np.ndarray) -> "Rows":
+        return Rows(*(None if field is None else field[rows] for field in vars(self).values()))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -31,6 +69,9 @@ class Raw:
     classes: tuple[str, ...] = ()
     """The classes in the order that the source gives them, if it does."""
     notes: list[str] = field(default_factory=list)
+    kind: str = "arrays"
+    columns: tuple[dict[str, Any], ...] = ()
+    """Of a table, as in `Data`."""
 
 
 def check_size(origin: str, size: int) -> None:

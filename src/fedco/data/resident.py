@@ -26,7 +26,9 @@ class ResidentBatcher(Batcher):
 
     def __init__(self, data: Data, augment: str, device: str, room: int) -> None:
         super().__init__(data, augment)
-        self._device = device
+        self._device, self._numbers = device, max(prod(data.input_shape), prod(self._sample_shape))
+        if self._preparation:
+            self._preparation.to(device)
         self._arrays = [data.train.x, data.test.x] if data.train.x.nbytes + data.test.x.nbytes <= room else []
         self._affine = [torch.tensor(vector, device=device) for vector in (self._centre, self._scale)]
 
@@ -38,7 +40,7 @@ class ResidentBatcher(Batcher):
         if self._augment == "autoaugment":  # its draws depend on where batches begin
             yield from super().epoch(x, rows, sizes, rng)
             return
-        together = max(1, RUN // (sizes[0] * prod(self._sample_shape)))
+        together = max(1, RUN // (sizes[0] * self._numbers))
         runs = [sizes[start : start + together] for start in range(0, len(sizes), together)]
         for run, inputs in zip(runs, super().epoch(x, rows, list(map(sum, runs)), rng), strict=True):
             yield from inputs.split(run)
@@ -50,8 +52,7 @@ class ResidentBatcher(Batcher):
         plan = upload(np.column_stack([rows, moves]), self._device)
         values = _moved(copy, *plan.T[:, :, None]) if moves.any() else copy[plan[:, 0]]
         centre, scale = self._affine
-        out = (values.view(len(rows), *self._lines) - centre).mul_(scale).view(values.shape)
-        return out.permute(0, 3, 1, 2) if out.ndim == 4 else out
+        return (values.view(len(rows), *self._lines) - centre).mul_(scale).view(values.shape)
 
 
 def _moved(images: Tensor, row: Tensor, down: Tensor, right: Tensor, mirror: Tensor) -> Tensor:

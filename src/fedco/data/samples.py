@@ -30,6 +30,18 @@ def standard(parts: dict[str, np.ndarray], origin: str) -> list[np.ndarray]:
     return [_as_floats(x, f"{origin}: the {part} samples") for part, x in arrays.items()]
 
 
+def like(x: np.ndarray, shape: tuple[int, ...], kind: str, what: str) -> np.ndarray:
+    """New samples in the `shape` and of the `kind` that `standard` gave a run's own."""
+    x = _channels_last(x, what)
+    if x.shape[1:] != shape:
+        raise UserError(f"{what} are {by(x.shape[1:])} each, and the model takes a batch of {by(shape)}.")
+    if kind != "uint8":
+        return _as_floats(x, what)
+    if not (scale := 1 if x.dtype == np.uint8 else _pixel_scale([x])):
+        raise UserError(f"{what} are no 8-bit pixels, on which the model was trained. Give 0 to 255, not normalised.")
+    return _as_bytes(x, scale)
+
+
 def statistics(x: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and standard deviation of each channel or column. A constant one gets a deviation of 1."""
     width = x.shape[-1]

@@ -5,12 +5,14 @@ A reader that needs PyTorch, torchvision, PyArrow or Pillow is imported where it
 
 import os
 from collections.abc import Callable
+from functools import cache as remembered
 from pathlib import Path
 
-from fedco.data import cache, layout, npz
+from fedco.data import cache, finding, forms, npz
 from fedco.data.assemble import assemble
 from fedco.data.dataset import Data
-from fedco.data.raw import Raw
+from fedco.data.finding import Found
+from fedco.data.raw import Encoded, Raw, Reading
 from fedco.errors import UserError, unknown
 from fedco.events import Listener
 
@@ -24,12 +26,12 @@ def locate(text: str) -> str:
     return names.get(_squeezed(text)) or str(_existing(text))
 
 
-def load(source: object, listener: Listener) -> Data:
-    """Read a name, a path, or arrays or Datasets in memory."""
+def load(source: object, listener: Listener, reading: Reading | None = None) -> Data:
+    """Read a name, a path, or arrays, a table or Datasets in memory."""
     if isinstance(source, Data):
         return source
     try:
-        data, notes = _load(source, listener)
+        data, notes = _load(source, listener, reading or Reading())
     except MemoryError:
         raise UserError("The data does not fit in memory while it is decoded. Use fewer or smaller samples.") from None
     for note in notes:
@@ -37,44 +39,60 @@ def load(source: object, listener: Listener) -> Data:
     return data
 
 
-def _load(source: object, listener: Listener) -> cache.Loaded:
+def _load(source: object, listener: Listener, reading: Reading) -> cache.Loaded:
+    if hasattr(source, "__arrow_c_stream__"):
+        from fedco.data import table
+
+        return assemble(table.from_object(source, reading))
     if not isinstance(source, str | os.PathLike):
         from fedco.data import objects
 
+        finding.refuse_columns(objects.ORIGIN, reading)
         return assemble(objects.read(source, listener))
     place = locate(source) if isinstance(source, str) else str(_existing(os.fspath(source)))
+    if place in NAMES:
+        finding.refuse_columns(place, reading)
     if place == "sample":
         return assemble(npz.read(SAMPLE))
     if place in NAMES:
         from fedco.data import named
 
-        return cache.cached(place, named.SOURCES[place].checksums, lambda: assemble(named.read(place, listener)))
+        found = Found(named.SOURCES[place].checksums, lambda: named.read(place, listener))
+        return _cached(place, found, reading, listener)
     try:
-        files, read = _reader(Path(place), listener)
-        return cache.cached(place, [cache.stamp(file) for file in files], lambda: assemble(read()))
+        return _cached(place, finding.find(Path(place), reading), reading, listener)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or place}: {error.strerror or error}.") from None
 
 
-def _reader(path: Path, listener: Listener) -> tuple[list[Path], Callable[[], Raw]]:
-    """The files that `path` stands for, and how to read them."""
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return [path], lambda: npz.read(path)
-    found = layout.find(path)
+def _cached(place: str, found: Found, reading: Reading, listener: Listener) -> cache.Loaded:
+    shelf, read = cache.Shelf(place, found.version), remembered(found.read)
+    looks = shelf.facts(lambda: _survey(read)) if found.may_be_encoded else None
+    form = forms.choose([forms.Look(*look) for look in looks], reading) if looks else None
 
-    def read() -> Raw:
-        from fedco.data import parquet
+    def make(folder: Path) -> cache.Loaded:
+        if form is None:
+            return assemble(read())
+        from fedco.data.decoding import decode
 
-        return parquet.read(found, str(path), listener)
+        return assemble(read(), lambda parts: decode(parts, form, folder, place, listener))
 
-    return found.files, read
+    return shelf.data([found.variant, form], make)
+
+
+def _survey(read: Callable[[], Raw]) -> list[forms.Look]:
+    if not isinstance(files := read().train.x, Encoded):
+        return []
+    from fedco.data.images import survey
+
+    return survey(files)
 
 
 def _existing(text: str) -> Path:
     try:
         # Links stay as they are: the Hub's cache links each file to a blob that has no suffix.
         path = Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
-        if text and (path.is_dir() or (path.is_file() and path.suffix.lower() in (".npz", *layout.SUFFIXES))):
+        if text and (path.is_dir() or (path.is_file() and path.name.lower().endswith(finding.SUFFIXES))):
             return path
         exists = bool(text and path.stat())  # `exists` would take a forbidden path for a missing one
     except FileNotFoundError:
@@ -82,7 +100,7 @@ def _existing(text: str) -> Path:
     except (OSError, RuntimeError) as error:
         raise UserError(f"Cannot look for the data {text[:200]!r}: {getattr(error, 'strerror', error)}.") from None
     if exists:
-        raise UserError(f"{path} is not a kind of file that --data reads. Give an .npz, or a Parquet file or folder.")
+        raise UserError(f"{path} is not a kind of file that --data reads. {finding.KINDS}")
     if Path(text).name != text or Path(text).suffix:
         raise UserError(f"There is no file or folder {path}. Check the path given as the data.")
     raise UserError(f"{unknown('data', text, NAMES)} No file or folder has that name either.")

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 
+from fedco.data.dataset import Split
+from fedco.engine import measures
 from fedco.engine.job import Job
 from fedco.engine.sums import Sum
 from fedco.engine.worker import Advance, Executor, Work, Worker, batch_bounds
@@ -25,6 +28,8 @@ class Evaluate:
     """Counts right answers. Its items are ("test" or "validation", a chunk's start, its end)."""
 
     weights: Weights
+    final: bool
+    """Whether to count what the further measures need as well."""
 
     def serve(self, worker: Worker, item: tuple[str, int, int], total: Sum) -> Work:
         name, start, stop = item
@@ -32,12 +37,19 @@ class Evaluate:
         model = worker.once("model", lambda: worker.exact(self.weights))
         if name == "validation":
             rows = job.validation[start:stop]
-            total.add("validation", int(_hits(worker, model, "train", rows, start).sum()))
+            total.add(
+                "validation",
+                int(_hits(_logits(worker, model, job.data.train, rows, start), job.data.train.y[rows]).sum()),
+            )
         else:
             rows = np.arange(start, stop)
-            right = rows[_hits(worker, model, "test", rows, start)]
+            logits, labels = _logits(worker, model, job.data.test, rows, start), job.data.test.y[rows]
+            right = rows[_hits(logits, labels)]
+            if self.final and len(job.data.classes) <= measures.MOST_CLASSES:
+                for key, counts in measures.tally(logits, torch.from_numpy(labels)).items():
+                    total.add(key, counts)
             total.add("classes", _count(job.data.test.y[right], len(job.data.classes)))
-            if (owners := _test_owners(job)) is not None:
+            if (owners := job.test_owners()) is not None:
                 total.add("owners", _count(owners[right], len(job.data.owners)))
         yield len(rows)
 
@@ -53,14 +65,14 @@ class EvaluateOwn:
         job = worker.job
         labels, classes = job.data.test.y, len(job.data.classes)
         counts = np.bincount(job.data.train.y[job.shards[item]], minlength=classes)
-        if (owners := _test_owners(job)) is not None:
+        if (owners := job.test_owners()) is not None:
             rows = np.flatnonzero(owners == item)
         else:
             most = max(10, OWN_PASSES * len(labels) // (len(job.shards) * np.count_nonzero(counts)))
             rows = np.concatenate([np.flatnonzero(labels == c)[:most] for c in np.flatnonzero(counts)])
         if len(rows):
             model = worker.exact(worker.personal(self.weights, worker.store.load(item, self.round + 1)))
-            hits = _hits(worker, model, "test", rows, item)
+            hits = _hits(_logits(worker, model, job.data.test, rows, item), labels[rows])
             # Without owners, each class counts by its share of the client's training rows.
             shares = (
                 None
@@ -82,12 +94,19 @@ class Scores:
             scores["validation_accuracy"] = float(self.counts.read("validation")) / len(self.job.validation)
         return scores
 
+    def further(self) -> dict[str, Any]:
+        """Balanced accuracy, AUC and the confusion matrix, unless the classes are too many."""
+        if "confusion" not in self.counts.values:
+            return {}
+        found = measures.figures(self.counts.read("confusion"), measures.auc(self.counts.read("odds")))
+        return {key: value for key, value in found.items() if key != "accuracy"}
+
     def details(self) -> dict[str, list[float | None]]:
         """Accuracy by class and by client, with None where there is no test row to judge by."""
         data = self.job.data
         with np.errstate(invalid="ignore"):
             by_class = (self.counts.read("classes") / _count(data.test.y, len(data.classes))).numpy()
-            if (owners := _test_owners(self.job)) is not None:
+            if (owners := self.job.test_owners()) is not None:
                 by_client = (self.counts.read("owners") / _count(owners, len(data.owners))).numpy()
             else:
                 tested = ~np.isnan(by_class)
@@ -101,10 +120,10 @@ def rows_to_evaluate(job: Job) -> int:
     return len(job.data.test.y) + len(job.validation)
 
 
-def evaluate(job: Job, executor: Executor, weights: Weights, advance: Advance) -> Scores:
+def evaluate(job: Job, executor: Executor, weights: Weights, final: bool, advance: Advance) -> Scores:
     sizes = {"test": len(job.data.test.y), "validation": len(job.validation)}
     chunks = [(name, *span) for name, size in sizes.items() for span in pairwise(batch_bounds(size, CHUNK))]
-    return Scores(job, executor.exchange(Evaluate(weights), chunks, advance))
+    return Scores(job, executor.exchange(Evaluate(weights, final), chunks, advance))
 
 
 def evaluate_own(job: Job, executor: Executor, weights: Weights, round: int, listener: Listener) -> list[float | None]:
@@ -114,15 +133,14 @@ def evaluate_own(job: Job, executor: Executor, weights: Weights, round: int, lis
     return [found.get(client) for client in clients]
 
 
-def _hits(worker: Worker, model: Frozen, name: str, rows: np.ndarray, position: int) -> np.ndarray:
-    split = getattr(worker.job.data, name)
+def _logits(worker: Worker, model: Frozen, split: Split, rows: np.ndarray, position: int) -> torch.Tensor:
     with global_generators(stream(worker.config.seed, Purpose.EVALUATION, position), worker.device):
-        return worker.outputs(model, split.x, rows).logits.argmax(1).cpu().numpy() == split.y[rows]
+        return worker.outputs(model, split.x, rows).logits.cpu()
+
+
+def _hits(logits: torch.Tensor, labels: np.ndarray) -> np.ndarray:
+    return logits.argmax(1).numpy() == labels
 
 
 def _count(indices: np.ndarray, size: int) -> torch.Tensor:
     return torch.from_numpy(np.bincount(indices, minlength=size))
-
-
-def _test_owners(job: Job) -> np.ndarray | None:
-    return job.data.test.owner if job.config.partition == "natural" or job.config.split.feature_skew else None

@@ -14,8 +14,9 @@ from fedco.data import sources
 from fedco.data.dataset import Data
 from fedco.data.feature_skew import with_feature_skew
 from fedco.data.partition import hold_out, partition
-from fedco.engine import machine
-from fedco.errors import UserError
+from fedco.engine import frozen, machine, suiting
+from fedco.engine.measures import MOST_CLASSES
+from fedco.errors import UserError, extra
 from fedco.events import Listener
 from fedco.methods import registry
 from fedco.methods.registry import MethodSource
@@ -54,6 +55,8 @@ class Job:
     validation: np.ndarray
     model: ModelSource
     method: MethodSource
+    inputs: dict[str, Any]
+    """What the delivered model takes, as `summary.json` says it. Under `freeze`, `data` holds features instead."""
 
     def class_counts(self) -> np.ndarray:
         """Clients × classes."""
@@ -62,6 +65,10 @@ class Job:
             np.repeat(np.arange(clients), np.diff(self.shards.bounds)) * classes + self.data.train.y[self.shards.rows]
         )
         return np.bincount(cells, minlength=clients * classes).reshape(clients, classes)
+
+    def test_owners(self) -> np.ndarray | None:
+        """Each test row's client, where they have one."""
+        return self.data.test.owner if self.config.partition == "natural" or self.config.split.feature_skew else None
 
     def client_names(self) -> list[str]:
         natural = self.config.partition == "natural"
@@ -95,12 +102,21 @@ def configure(*layers: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
 
 def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
     device = _device(config.device)
-    data = sources.load(objects.get("data", config.data), listener)
-    rows, validation = hold_out(data.train.y, config.validation, stream(config.seed, Purpose.VALIDATION))
+    if config.freeze:
+        frozen.check(config)
+    if config.tensorboard:
+        extra("tensorboard")
+    data = sources.load(objects.get("data", config.data), listener, suiting.reading(config))
+    config, rng = suiting.with_partition(config, data), stream(config.seed, Purpose.VALIDATION)
+    rows, validation = hold_out(data.train.y, config.validation, rng, data.train.group)
     parts = partition(data, rows, config, stream(config.seed, Purpose.PARTITION), listener)
     if strength := config.split.feature_skew:
         owned = config.partition == "natural"
         data = with_feature_skew(data, parts, strength, owned, stream(config.seed, Purpose.FEATURES))
+    data = suiting.for_model(data, config)
+    config = suiting.with_training(config, data, list(map(len, parts)))
+    if config.alone and max(len(parts), len(data.classes)) > MOST_CLASSES:
+        raise UserError(f"--alone takes at most {MOST_CLASSES} clients and classes. Use --method local.")
     shards = Shards(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))
     per_round = config.per_round or len(shards)
     if per_round > len(shards):
@@ -113,7 +129,6 @@ def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
     workers = max(1, min(room, at_once))
     config = config.model_copy(
         update={
-            "model": config.model or factory.default_for(data.input_shape),
             "clients": len(shards),
             "per_round": per_round,
             "lr": config.lr or {"sgd": 0.01, "adamw": 0.001}[config.optimizer],
@@ -122,7 +137,21 @@ def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
             "engine": config.engine.model_copy(update={"threads": threads}),
         }
     )
-    return Job(config, data, shards, validation, objects.get("model", config.model), method)
+    inputs, model = _inputs(data), objects.get("model", config.model)
+    if config.freeze:
+        data, model = frozen.features(data, config, device, listener), "linear"
+    return Job(config, data, shards, validation, model, method, inputs)
+
+
+def _inputs(data: Data) -> dict[str, Any]:
+    return {
+        "data_kind": data.kind,
+        "sample_shape": list(data.train.x.shape[1:]),
+        "sample_type": str(data.train.x.dtype),
+        "input_shape": list(data.input_shape),
+        "normalize": {"mean": list(data.mean), "std": list(data.std)},
+        "columns": list(data.columns),
+    }
 
 
 def _device(wanted: str) -> str:

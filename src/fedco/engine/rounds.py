@@ -1,5 +1,7 @@
 """The round loop."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -7,9 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedco.callbacks import Callback
+from fedco.engine import frozen, sites
 from fedco.engine.evaluation import Scores, evaluate, evaluate_own, rows_to_evaluate
 from fedco.engine.finishing import Finishing
 from fedco.engine.folder import RunFolder
+from fedco.engine.measures import MOST_CLASSES
 from fedco.engine.store import as_tensors
 from fedco.engine.summary import summarise
 from fedco.engine.sums import Sum
@@ -33,8 +38,8 @@ class Federation:
         self.sizes = np.diff(worker.shards.bounds)
         self.per_round = min(self.config.per_round or len(self.sizes), len(self.sizes))
 
-    def run(self, server: Server) -> None:
-        job, rounds = self.worker.job, self.config.rounds
+    def run(self, server: Server, callbacks: Sequence[Callback] = ()) -> None:
+        rounds = self.config.rounds
         self.listener.begin("Training", self._work_left(server.round))
         scores = delivered = None
         while server.round < rounds:
@@ -43,21 +48,31 @@ class Federation:
             if self._evaluates(server.round):
                 delivered = self._finish(server, metrics) if server.round == rounds else self.method.deliver(server)
                 began = perf_counter()
-                scores = self._evaluate(delivered)
+                scores = self._evaluate(delivered, server.round == rounds)
                 metrics |= scores.headline() | {"eval_seconds": perf_counter() - began}
             self.folder.commit(server, metrics)
             self.folder.store.settle(clients, server.round)
             self.listener.round(metrics, rounds)
+            for callback in callbacks:
+                callback(deepcopy(metrics))
         if not (scores and delivered):
             delivered, scores = self._finish_again(server)
-        found: dict[str, Any] = {**scores.headline(), **scores.details()}
+        self._conclude(server, delivered, {**scores.headline(), **scores.details(), **scores.further()})
+
+    def _conclude(self, server: Server, delivered: Weights, found: dict[str, Any]) -> None:
+        job = self.worker.job
+        owned = self.config.partition == "natural" and job.test_owners() is not None
+        if self.config.alone or (owned and max(len(job.shards), len(job.data.classes)) <= MOST_CLASSES):
+            found["sites"] = sites.judge(job, self.executor, delivered, self.listener)
         if self.worker.kept and self.method.reference != "pooled":
             # The layers that clients keep were trained with the model as it was before any finishing step.
             shared = self.method.deliver(server)
             found["own_accuracy"] = evaluate_own(job, self.executor, shared, server.round, self.listener)
         self.worker.load(delivered)
         summary = summarise(self.worker, found, self.folder.metrics())
-        self.folder.finish(self.worker.replica.network.model.state_dict(), summary)
+        model, shape = self.worker.replica.network.model, tuple(job.inputs["input_shape"])
+        tensors = frozen.whole(model, job.data, shape, self.config) if self.config.freeze else model.state_dict()
+        self.folder.finish(tensors, summary)
 
     def sample(self, round: int) -> list[int]:
         """The round's clients, largest first so that no worker starts a long one late."""
@@ -126,15 +141,15 @@ class Federation:
         *earlier, last = self.folder.metrics()
         charged = dict(last)
         weights = self._finish(server, charged)
-        scores = self._evaluate(weights)
+        scores = self._evaluate(weights, True)
         if "finishing_exchanges" in charged.keys() - last.keys():
             self.folder.rewrite([*earlier, charged | scores.headline()])
         return weights, scores
 
-    def _evaluate(self, weights: Weights) -> Scores:
+    def _evaluate(self, weights: Weights, final: bool) -> Scores:
         # A forward pass is about a third of a training step, in whose samples progress is counted.
         advance = self.listener.advance
-        return evaluate(self.worker.job, self.executor, weights, lambda rows: advance(rows // 3))
+        return evaluate(self.worker.job, self.executor, weights, final, lambda rows: advance(rows // 3))
 
     def _evaluates(self, round: int) -> bool:
         every = self.config.eval_every

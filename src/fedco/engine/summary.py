@@ -18,8 +18,7 @@ def summarise(worker: Worker, scores: dict[str, Any], metrics: list[dict[str, An
         "parameters": worker.layout.sizes[0],
         **{key: sum(line.get(key, 0) for line in metrics) for key in totals},
         "classes": list(data.classes),
-        "input_shape": list(data.input_shape),
-        "normalize": {"mean": list(data.mean), "std": list(data.std)},
+        **worker.job.inputs,
         "versions": {"python": platform.python_version()}
         | {n: version(n) for n in ("fedco", "torch", "numpy", "numba")},
         **scores,

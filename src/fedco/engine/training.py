@@ -32,7 +32,7 @@ class Train:
 
     def serve(self, worker: Worker, item: tuple[int, int], total: Sum) -> Work:
         rank, index = item
-        client = self._client(worker, rank, index)
+        client = self.client(worker, rank, index)
         worker.load(client.start)
         rng = stream(worker.config.seed, Purpose.TRAINING, self.round, index)
         try:
@@ -45,7 +45,7 @@ class Train:
         if client.state:
             worker.store.save(index, self.round, as_tensors(client.state))
 
-    def _client(self, worker: Worker, rank: int, index: int) -> Client:
+    def client(self, worker: Worker, rank: int, index: int) -> Client:
         config, data, device = worker.config, worker.job.data, worker.device
         rows = worker.shards[index]
         labels = upload(data.train.y[rows], device)

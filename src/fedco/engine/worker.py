@@ -3,7 +3,6 @@
 from collections.abc import Callable, Generator, Hashable
 from copy import copy
 from dataclasses import replace
-from math import prod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,9 +20,10 @@ from fedco.engine.store import ClientStore
 from fedco.engine.sums import Sum
 from fedco.methods import registry
 from fedco.methods.context import Frozen
+from fedco.methods.method import Method
 from fedco.methods.survey import Anatomy
 from fedco.models import factory
-from fedco.models.network import BatchNorm, Network, Outputs
+from fedco.models.network import BatchNorm, Network, Outputs, inference_batch
 from fedco.models.weights import Binding, Weights
 from fedco.seeds import Purpose, global_generators, stream
 
@@ -92,9 +92,7 @@ class Worker:
         self.anatomy = Anatomy(self.layout, head, tracking)
         self.initial = Weights(*(vector.to("cpu", copy=True) for vector in self.weights()))
         self.kept = self.method.keeps(self.layout, list(norms))
-        # Enough samples to hide the cost of a call and, on a CPU, few enough for a layer's output to stay in the cache.
-        pixels = 2**19 if self.device == "cuda" else 2**17
-        self.inference_batch = min(1024, max(8, pixels // prod(job.data.input_shape[1:])))
+        self.inference_batch = inference_batch(job.data.input_shape, self.device)
         self._replays = self.replica.network.replayable
         if self._replays and (others := [part.name for part in self.method.parts if not part.replayable]):
             note(f"Clients train one at a time, since the part {others[0]} does not declare itself replayable.")
@@ -105,6 +103,13 @@ class Worker:
         """Another worker in this process, which shares the job and the data and repeats no check."""
         twin = copy(self)
         twin.replica = self._another_replica()
+        twin._equip()
+        return twin
+
+    def plain(self) -> "Worker":
+        """A twin that trains the job's own clients on cross-entropy alone."""
+        twin = self.twin()
+        twin.method, twin.shards, twin.kept, twin._replays = Method([]), self.job.shards, [], False
         twin._equip()
         return twin
 

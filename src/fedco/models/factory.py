@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from fedco import userfile
 from fedco.errors import UserError, describe, unknown
+from fedco.models import pretrained
 from fedco.models.mobilenet import mobilenetv2
 from fedco.models.network import BatchNorm, watch_norms
 from fedco.models.resnet import resnet18
-from fedco.models.small import cnn, mlp
+from fedco.models.small import cnn, linear, mlp
 from fedco.seeds import unseen_draws
 
-BUILT_IN = {"cnn": cnn, "mlp": mlp, "mobilenetv2": mobilenetv2, "resnet18": resnet18}
+BUILT_IN = {"cnn": cnn, "linear": linear, "mlp": mlp, "mobilenetv2": mobilenetv2, "resnet18": resnet18}
 ModelSource = str | nn.Module | Callable[[int], nn.Module]
 
 
@@ -23,8 +24,11 @@ def locate(name: str) -> str:
     """The model's name as a configuration records it."""
     if userfile.is_reference(name):
         return userfile.absolute(name)
-    if name.strip().lower() not in BUILT_IN:
-        raise UserError(f"{unknown('model', name, BUILT_IN)} Your own model is FILE.py:FUNCTION.")
+    if name.strip().lower() not in BUILT_IN and not pretrained.is_named(name.strip().lower()):
+        raise UserError(
+            f"{unknown('model', name, BUILT_IN)}\n"
+            "A pretrained model is timm/NAME or torchvision/NAME, and your own is FILE.py:FUNCTION."
+        )
     return name.strip().lower()
 
 
@@ -38,11 +42,13 @@ def build(source: ModelSource, classes: int, example: Tensor, projection: int) -
     label = f"The model {source}" if isinstance(source, str) else "The model"
     shape, guards = tuple(example.shape[1:]), ExitStack()
     if isinstance(source, str) and source in BUILT_IN:
-        if len(shape) != 3 and source != "mlp":
+        if len(shape) != 3 and source not in ("linear", "mlp"):
             raise UserError(f"{label} takes images, and this data has vectors. Use --model mlp.")
         model = BUILT_IN[source](classes, shape, projection)
     elif projection:
         raise UserError("projection adds a head to the built-in models only. Put the head in your own model.")
+    elif pretrained.is_named(source):
+        model = pretrained.build(str(source), classes)
     else:
         model = _call(userfile.load(source) if isinstance(source, str) else source, classes, label, guards)
     model = model.to("cpu", torch.float32)

@@ -1,7 +1,8 @@
 """Calls a stock model for the engine, and taps what a method asks to see inside it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,11 @@ class Outputs(NamedTuple):
     """The input of the final linear layer, where the model has one."""
     moments: Moments
     """Empty unless asked for. Gradients flow through them."""
+
+
+def inference_batch(shape: Sequence[int], device: str) -> int:
+    """Enough samples to hide the cost of a call and, on a CPU, few enough for a layer's output to stay in the cache."""
+    return min(1024, max(8, (2**19 if device == "cuda" else 2**17) // prod(shape[1:])))
 
 
 class Network:

@@ -1,4 +1,4 @@
-"""Two models that train in minutes on a laptop."""
+"""Models that train in minutes on a laptop."""
 
 from math import prod
 
@@ -12,6 +12,10 @@ def cnn(classes: int, shape: tuple[int, ...] = (3, 32, 32), projection: int = 0)
     for inputs, outputs in [(shape[0], 16), (16, 32), (32, 64)]:
         layers += [conv(inputs, outputs, 3), nn.MaxPool2d(2), nn.BatchNorm2d(outputs), nn.ReLU()]
     return nn.Sequential(*layers, *conv_norm(64, 128, 3), nn.ReLU(), *pooled_classifier(128, classes, projection))
+
+
+def linear(classes: int, shape: tuple[int, ...] = (3, 32, 32), projection: int = 0) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), *classifier(prod(shape), classes, projection))
 
 
 def mlp(classes: int, shape: tuple[int, ...] = (3, 32, 32), projection: int = 0) -> nn.Module:

@@ -5,8 +5,7 @@ import numpy as np
 from fedco.report.charts import spread
 from fedco.report.skew import Split
 from fedco.report.words import counted, shorten
-from fedco.study.formats import as_csv
-from fedco.study.tables import Table
+from fedco.study.formats import Table, as_csv
 
 _MOST_CLIENTS = 20
 _LARGEST = 3

@@ -9,6 +9,7 @@ from fedco.records import Result
 from fedco.report.canvas import INK
 from fedco.report.charts import by_round, curves, how_to_read, profile
 from fedco.report.clients import CLIENT, LISTED, data_name, split_section, split_words
+from fedco.report.confusion import confusion_plate, sites_section
 from fedco.report.page import Fact, Listing, Page, Plate, Section
 from fedco.report.skew import Split
 from fedco.report.weights import weight_plates
@@ -22,6 +23,7 @@ def run_page(run: Result) -> Page:
     by_client = {label: run.summary[key] for key, label in _BY_CLIENT.items() if key in run.summary}
     sections = [
         Section("Training", _training(run)),
+        sites_section(run.summary.get("sites", []), split.classes),
         _who_is_served(run, split, by_client),
         split_section(split, by_client),
         Section("Aggregation", weight_plates(run.metrics, split, config["rounds"])),
@@ -50,6 +52,10 @@ def _facts(run: Result, split: Split) -> list[Fact]:
             last = max(found)
             when = f"after round {last:,} of {run.config['rounds']:,}"
             facts.append(Fact(f"{name.capitalize()} accuracy", percent(found[last]), when))
+    if "balanced_accuracy" in run.summary:
+        facts.append(Fact("Balanced accuracy", percent(run.summary["balanced_accuracy"]), "the mean over the classes"))
+    if run.summary.get("auc") is not None:
+        facts.append(Fact("AUC", f"{run.summary['auc']:.3f}", "each class against the rest"))
     for noun, names in (("class", split.classes), ("client", split.names)):
         values = np.array(run.summary.get(f"{noun}_accuracy", []), float)
         if not np.isnan(values).all():
@@ -103,6 +109,8 @@ def _who_is_served(run: Result, split: Split, by_client: dict[str, list[float | 
             judged + how_to_read(len(split.names), "clients"),
         ),
     ]
+    if "confusion" in run.summary:
+        plates.append(confusion_plate(run.summary["confusion"], split.classes))
     totals, holders = split.counts.sum(0), np.count_nonzero(split.counts, axis=0)
     rows = [
         [split.classes[index], percent(by_class[index]), f"{totals[index]:,}", f"{holders[index]:,}"]

@@ -11,6 +11,7 @@ from typing import Any
 from fedco.config import FROM_PYTHON
 from fedco.data import sources
 from fedco.engine import job as jobs
+from fedco.engine import suiting
 from fedco.engine.worker import Worker
 from fedco.errors import UserError
 from fedco.events import Listener
@@ -19,7 +20,7 @@ from fedco.study import tuning
 from fedco.study.grid import Grid, flatten
 from fedco.study.results import Entry, Plan, Point, spell, spell_value
 
-_NO_EFFECT = ("method", "seed", "workers", "device")
+_NO_EFFECT = ("method", "seed", "workers", "device", "tensorboard")
 """Settings that are left out when cells are matched. The method is matched by its parts."""
 _CHANGED = {
     "data": "The data is not the data on which this comparison began",
@@ -50,7 +51,10 @@ def _cells(grid: Grid, listener: Listener) -> Iterator[Entry]:
     plan, note = grid.plan, cache(listener.note)
     parts: dict[tuple[str, str], tuple[dict[str, Any], list[str]]] = {}
     if "data" in grid.objects:  # a Dataset is slow to read, and may never give the same rows twice
-        grid.objects["data"] = sources.load(grid.objects["data"], listener)
+        config, _ = grid.configure(plan.baseline, plan.seeds[0], grid.points()[0])
+        loaded = sources.load(grid.objects["data"], listener, suiting.reading(config))
+        if loaded.kind != "table":  # whose settings may be swept
+            grid.objects["data"] = loaded
     for seed in plan.seeds:
         for point in grid.points():
             job = jobs.plan(*grid.configure(plan.baseline, seed, point), listener)

@@ -105,7 +105,7 @@ def _measure(grid: Grid, cell: Entry) -> Pace:
             except Diverged:
                 return Pace(0, 0, 0)
             trained = perf_counter()
-            evaluate(worker.job, executor, server.weights, lambda _: None)
+            evaluate(worker.job, executor, server.weights, False, lambda _: None)
             evaluation = perf_counter() - trained
     step = min((later - earlier for earlier, later in pairwise(steps.times)), default=trained - began)
     epoch, scale = step * len(steps.times), len(job.shards.rows) / len(brief.shards.rows)

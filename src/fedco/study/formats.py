@@ -4,11 +4,11 @@ import csv
 import io
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from rich.cells import cell_len
 
 from fedco.display import printable
-from fedco.study.tables import Table
 
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -17,6 +17,18 @@ _LATEX = str.maketrans(
     # At the start of a row, these would be read as options of the line break before them.
     | {"[": "{[}", "*": "{*}"}
 )
+
+
+@dataclass(frozen=True)
+class Table:
+    """Nothing in it is escaped. An empty cell has no figure."""
+
+    title: str
+    headings: list[str]
+    numeric: list[bool]
+    """Which columns align to the right."""
+    rows: list[list[str]]
+    notes: list[str]
 
 
 def as_text(table: Table) -> str:

@@ -67,7 +67,7 @@ class Grid:
         own = {key: value for key, value in settings.items() if "." not in key or key.partition(".")[0] not in foreign}
         # Threads can change a result's last bits, so they follow neither the workers nor the number of cells.
         fixed = {"method": self.methods[method], "seed": seed, "workers": self.workers}
-        return configure({"engine.threads": 1}, own, self.objects | fixed)
+        return configure({"engine.threads": 1, "alone": False}, own, self.objects | fixed)
 
 
 def lay_out(request: Request, before: Plan | None) -> Grid:

@@ -14,7 +14,7 @@ from fedco.study.grid import flatten
 from fedco.study.paper import EXPERIMENTS, Experiment
 from fedco.study.results import Entry, Plan
 
-_FREE = ("data", "model", "eval_every", "precision", "executor", "engine")
+_FREE = ("data", "image_size", "model", "eval_every", "precision", "executor", "engine")
 """Settings, and sections, that are not held to their defaults when a cell is matched with a published figure."""
 
 

@@ -1,28 +1,16 @@
 """A comparison's figures as tables of plain text, which every format escapes in its own way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from rich.filesize import decimal
 
 from fedco.study import statistics
+from fedco.study.formats import Table
 from fedco.study.results import Comparison, spell, spell_value
 from fedco.study.statistics import TARGET_SHARE, Estimate, Row, Worst
 
 Column = tuple[str, bool, Callable[[Row], str]]
 """A heading, whether the cells are figures, and how a row gives its cell."""
-
-
-@dataclass(frozen=True)
-class Table:
-    """Nothing in it is escaped. An empty cell has no figure."""
-
-    title: str
-    headings: list[str]
-    numeric: list[bool]
-    """Which columns align to the right."""
-    rows: list[list[str]]
-    notes: list[str]
 
 
 def tables(comparison: Comparison) -> list[Table]:
