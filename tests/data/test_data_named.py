@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import pickle
+import shutil
 import struct
 import tarfile
 import threading
@@ -17,7 +18,7 @@ import pytest
 from PIL import Image
 from torchvision import datasets
 
-from fedco.data import named, sources
+from fedco.data import named, official, sources
 from fedco.errors import UserError
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
@@ -85,7 +86,7 @@ def test_addresses_and_checksums_are_torchvisions():
     assert files("cifar100") == [(datasets.CIFAR100.url, datasets.CIFAR100.tgz_md5)]
     kind = datasets.FashionMNIST
     assert files("fashion-mnist") == [(kind.mirrors[0] + file, md5) for file, md5 in kind.resources]
-    assert list(named.FASHION_CLASSES) == kind.classes
+    assert list(official.FASHION_CLASSES) == kind.classes
     assert set(sources.NAMES) == {"sample", *named.SOURCES}
 
 
@@ -116,7 +117,7 @@ def test_a_cifar_archive_cannot_call_a_function(serve, heard):
         sources.load("cifar100", heard)
 
 
-def test_tiny_imagenet_is_tested_on_its_validation_images(serve, heard, arrays, encode):
+def test_tiny_imagenet_is_tested_on_its_validation_images(serve, heard, arrays, encode, tmp_path):
     files = [encode(image, "JPEG") for image in (arrays["x_train"][0, ..., 0], *arrays["x_train"][1:4])]
     places = ["train/n01/images/n01_0", "train/n02/images/n02_0", "val/images/val_0", "val/images/val_1"]
     stream = io.BytesIO()
@@ -131,6 +132,8 @@ def test_tiny_imagenet_is_tested_on_its_validation_images(serve, heard, arrays, 
     assert (data.classes, data.train.y.tolist(), data.test.y.tolist()) == (("n01", "n02"), [0, 1], [1, 0])
     expected = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
     np.testing.assert_array_equal([*data.train.x, *data.test.x], expected)
+    zipfile.ZipFile(stream).extractall(tmp_path)
+    assert sources.load(tmp_path, heard).fingerprint == data.fingerprint
 
 
 def test_a_bad_download_is_explained_and_the_next_try_mends_it(serve, heard, arrays, fashion):
@@ -159,6 +162,40 @@ def test_a_warm_load_needs_neither_the_server_nor_the_download(serve, heard, fas
 @pytest.mark.skipif(not DEBIAN.is_dir(), reason="needs Debian's package dataset-fashion-mnist")
 def test_the_sample_is_the_start_of_each_class_of_fashion_mnist(heard):
     sample = sources.load("sample", heard).test
-    x, y = (named.read_idx(DEBIAN / f"t10k-{kind}-ubyte.gz") for kind in ("images-idx3", "labels-idx1"))
+    x, y = (official.idx(gzip.decompress(path.read_bytes())) for path in sorted(DEBIAN.glob("t10k-*")))
+    assert sources.load(DEBIAN, heard).classes == official.FASHION_CLASSES
     for label in range(10):
         np.testing.assert_array_equal(sample.x[sample.y == label, ..., 0], x[y == label][:100])
+
+
+@pytest.mark.parametrize("unpacked", [False, True])
+@pytest.mark.parametrize("hundred", [False, True])
+def test_cifars_binary_version_opens_by_its_path(heard, tmp_path, hundred, unpacked):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
+    records = b"".join(b"\x07" * hundred + bytes([1 - row]) + pixels[row].tobytes() for row in range(2))
+    names = ["train", "test"] if hundred else [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    folder = tmp_path / "download" / "cifar-bin"
+    folder.mkdir(parents=True)
+    for name in names:
+        (folder / f"{name}.bin").write_bytes(records)
+    (folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")).write_text("owl\nant\n\n")
+    data = sources.load(
+        folder.parent if unpacked else shutil.make_archive(tmp_path / "c", "gztar", folder.parent), heard
+    )
+    assert (data.classes, data.test.y.tolist(), len(data.train.y)) == (("owl", "ant"), [1, 0], 2 * (len(names) - 1))
+    np.testing.assert_array_equal(data.test.x, pixels.transpose(0, 2, 3, 1))
+
+
+def test_mnist_opens_packed_or_not_and_a_missing_or_cut_file_is_named(heard, tmp_path, arrays, fashion):
+    for index, (name, content) in enumerate(zip(named.SOURCES["fashion-mnist"].checksums, fashion, strict=True)):
+        path = tmp_path / (name if index % 2 else name.removesuffix(".gz").replace("-idx", ".idx"))
+        path.write_bytes(content if index % 2 else gzip.decompress(content))
+    data = sources.load(tmp_path, heard)
+    assert data.classes == ("0", "1", "2")
+    np.testing.assert_array_equal(data.test.x, arrays["x_test"][..., :1])
+    path.write_bytes(content[:-9])
+    with pytest.raises(UserError, match="is damaged"):
+        sources.load(tmp_path, heard)
+    path.unlink()
+    with pytest.raises(UserError, match="lacks the file t10k-labels"):
+        sources.load(tmp_path, heard)

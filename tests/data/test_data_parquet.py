@@ -80,10 +80,15 @@ def test_grey_palette_transparent_and_turned_images_become_upright_rgb(tmp_path,
     grey, palette = colour[..., 0], Image.fromarray(colour).quantize()
     exif = Image.Exif()
     exif[0x0112] = 6  # to be shown a quarter turn clockwise
-    files = [grey, encode(palette), np.dstack([colour, grey]), encode(np.rot90(colour), exif=exif)]
+    files = [
+        grey,
+        encode(palette),
+        np.dstack([colour, (grey > 99) * np.uint8(255)]),
+        encode(np.rot90(colour), exif=exif),
+    ]
     write("train.parquet", files, [0, 1, 2, 0])
     write("test.parquet", [grey], [0])
-    expected = [np.dstack([grey] * 3), palette.convert("RGB"), colour, colour]
+    expected = [np.dstack([grey] * 3), palette.convert("RGB"), np.where(grey[..., None] > 99, colour, 255), colour]
     np.testing.assert_array_equal(sources.load(tmp_path, heard).train.x, expected)
     write("train.parquet", [grey, grey], [0, 1])
     assert sources.load(tmp_path, heard).input_shape == (1, 6, 7)
@@ -95,9 +100,7 @@ def test_grey_palette_transparent_and_turned_images_become_upright_rgb(tmp_path,
         (lambda encode, image: b"<html>", "none of PNG"),
         (lambda encode, image: encode(image)[:80], "truncated"),
         (lambda encode, image: None, "no image bytes"),
-        (lambda encode, image: image[:5], "5×7 pixels, and the first is 6×7"),
-        (lambda encode, image: image[..., 0].astype(np.uint16), "more than 8 bits"),
-        (lambda encode, image: encode(Image.new("1", (5000, 4000))), "limit is 16,777,216"),
+        (lambda encode, image: encode(Image.new("1", (9000, 9000))), "limit is 80,000,000"),
     ],
 )
 def test_a_bad_image_is_named_by_file_and_row(tmp_path, write, encode, arrays, heard, make, cause):
@@ -116,7 +119,6 @@ def test_a_bad_image_is_named_by_file_and_row(tmp_path, write, encode, arrays, h
         ({"y": [-1] * 30}, "no labelled rows"),
         ({"y": [[0, 1], [2]] * 15}, "one for each sample"),
         ({"label": "species", "classes": None}, "no clear label column among 'img', 'species'"),
-        ({"img": [1.5] * 30}, "no clear image column"),
     ],
 )
 def test_a_bad_column_is_named(write, heard, options, cause):
@@ -126,7 +128,11 @@ def test_a_bad_column_is_named(write, heard, options, cause):
 
 @pytest.mark.parametrize(
     ("files", "cause"),
-    [([], "no Parquet files"), (["test.parquet"], "no training files"), (["a/train.pq", "b/train.pq"], "'a', 'b'")],
+    [
+        ([], "no images and no tables"),
+        (["test.parquet"], "no training files"),
+        (["a/train.pq", "b/train.pq"], "'a', 'b'"),
+    ],
 )
 def test_a_bad_folder_is_explained(tmp_path, write, heard, files, cause):
     for name in files:

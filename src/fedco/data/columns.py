@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedco.data import samples
+from fedco.data import labels, samples
 from fedco.data.labels import Column
 from fedco.data.numbers import UNKNOWN, Numbers
 from fedco.data.raw import check_size
@@ -26,12 +26,14 @@ MOST_CATEGORIES, LEAST_ROWS = 100, 2
 Description = Mapping[str, Any]
 
 
-def texts(cells: pa.Array, lower: bool = False) -> Column:
+def texts(cells: pa.Array, folded: bool = False) -> Column:
     """With "" for no value, and 3.0 as 3."""
     cells = pc.replace_substring_regex(pc.utf8_normalize(cells.fill_null(""), "NFC"), r"^(-?\d+)[.,]00?$", r"\1")
-    folded = pc.utf8_lower(cells)
-    coded = pc.if_else(pc.is_in(folded, pa.array(UNKNOWN)), "", folded if lower else cells).dictionary_encode()
-    return Column(coded.dictionary.to_pylist(), coded.indices.to_numpy())
+    coded = pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(UNKNOWN)), "", cells).dictionary_encode()
+    if not folded:
+        return Column(coded.dictionary.to_pylist(), coded.indices.to_numpy())
+    merged = pa.array(map(labels.folded, coded.dictionary.to_pylist()), pa.string()).dictionary_encode()
+    return Column(merged.dictionary.to_pylist(), merged.indices.take(coded.indices).to_numpy())
 
 
 def of_numbers(name: str, values: np.ndarray) -> dict[str, Any]:
@@ -58,7 +60,7 @@ def encode(sheet: Sheet, columns: Sequence[Description], decimal: str) -> tuple[
     for column in columns:
         name, own = sheet.find(column["name"]), out[start : (start := start + len(column["mean"]))]
         if "categories" in column:
-            found, places = texts(sheet.columns[name], lower=True), {c: i for i, c in enumerate(column["categories"])}
+            found, places = texts(sheet.columns[name], folded=True), {c: i for i, c in enumerate(column["categories"])}
             chosen = np.array([places.get(text, -1) for text in found.names])[found.codes]
             own[:] = chosen == np.arange(len(own))[:, None]
             own[:, chosen < 0] = np.array(column["mean"])[:, None]

@@ -73,10 +73,10 @@ class ImageFolders:
         return _below_root([_Place(folder, "train", folder) for folder in folders])
 
     def _refuse_empty_classes(self, trained: list[str]) -> None:
-        known = {name.casefold() for name in trained}
+        known = set(map(labels.folded, trained))
         homes = {place.folder[: self.sites - len(place.levels)] for place in self._train}
         for folder in self._tree.folders:
-            if folder and folder[:-1] in homes and folder[-1].strip().casefold() not in known:
+            if folder and folder[:-1] in homes and labels.folded(folder[-1]) not in known:
                 raise UserError(
                     f"The class folder {self._tree.root.joinpath(*folder)} holds no images. Add some, or remove it.\n"
                     f"Images end in {', '.join(SUFFIXES)}."
@@ -91,10 +91,13 @@ class ImageFolders:
 
 def _below_root(places: list[_Place]) -> list[_Place]:
     """Without the folders that only wrap the others, as an unpacked archive's do."""
-    for split in {place.split for place in places}:
+    known: set[str] = set()
+    for split in ("train", "test", "validation"):
         levels = [place.levels for place in places if place.split == split]
-        # The first depth at which names differ. Images that lie above it are strays.
-        depths = range(max(map(len, levels)))
-        top = next((d for d in depths if len({names[d] for names in levels if len(names) > d}) > 1), len(depths) - 1)
+        # The first depth at which names differ, or are training's. Images that lie above it are strays.
+        depths = range(max(map(len, levels), default=0))
+        seen = ({labels.folded(names[depth]) for names in levels if len(names) > depth} for depth in depths)
+        top = next((depth for depth, names in enumerate(seen) if len(names) > 1 or names & known), len(depths) - 1)
         places = [replace(p, levels=p.levels[max(top, 0) :]) if p.split == split else p for p in places]
+        known |= {labels.folded(name) for place in places if place.split == "train" for name in place.levels[:2]}
     return places

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
@@ -61,11 +62,19 @@ def ordered(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(distinct)
 
 
-def unified(names: Sequence[str]) -> list[str]:
-    """Names that differ only in case get their first spelling in sorted order. Single letters stay apart."""
+def folded(name: str) -> str:
+    """What two spellings of one word have in common."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+
+
+def unified(names: Sequence[str], counts: Iterable[int] | None = None) -> list[str]:
+    """Each name in its commonest spelling. Single letters stay apart, as the classes of handwriting must."""
+    uses = Counter[str]()
     clean = [unicodedata.normalize("NFC", name.strip()) for name in names]
-    spelling = {name.casefold(): name for name in sorted(set(clean), reverse=True)}
-    return [spelling[name.casefold()] if len(name) > 1 else name for name in clean]
+    for name, count in zip(clean, repeat(1) if counts is None else counts, strict=False):
+        uses[name] += count
+    spelling = {folded(name): name for name in sorted(uses, key=lambda name: (uses[name], name))}
+    return [spelling[folded(name)] if len(name) > 1 else name for name in clean]
 
 
 def declared(names: Iterable[object]) -> tuple[str, ...]:

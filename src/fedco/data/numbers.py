@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fedco.data.sheets import Sheet, mask
 from fedco.errors import UserError
 
-UNKNOWN = ("?", "n/a", "#n/a", "nan", "null")
+UNKNOWN = ("?", "n/a", "#n/a", "nan", "null", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 """Stand for no value in any column, in any case."""
 _NO_NUMBER = pa.array([*UNKNOWN, "na", "n.a.", "none", "missing", "unknown", "-", "–", "—", "."])
 _SPACES = r" '’\x{a0}\x{202f}\x{2009}"
@@ -67,6 +67,8 @@ def _shown(point: np.ndarray, comma: np.ndarray) -> set[str]:
 
 
 def _parse(texts: pa.Array, decimal: str, grouping: str) -> np.ndarray:
+    # Full-width digits alone, since the same folding would make 102 of 10².
+    texts = pc.if_else(pc.match_substring_regex(texts, "[０-９]"), pc.utf8_normalize(texts, "NFKC"), texts)
     percent = mask(pc.ends_with(texts, "%"))
     for pattern, replacement in (
         (r"\s*%$|\x{a0}%$|[\s\x{a0}]*[$€£¥][\s\x{a0}]*", ""),

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 _IDENTIFIER = re.compile(r"(?i:(^|[^a-z])(id|uid|uuid|mrn)$|^(id[^a-z].*|index|row|unnamed: ?0)$)|[a-z](Id|ID)$")
+_DATE = re.compile(r"(?i:(^|[^a-z])(date|timestamp)($|[^a-z]))|[a-z]Date$")
 ENOUGH_ROWS = 20
 """Fewer may look like anything by chance."""
 
@@ -18,6 +19,8 @@ def reason_to_drop(name: str, values: np.ndarray, is_text: bool, labels: np.ndar
         return None
     if distinct == pairs == len(np.unique(labels)):
         return "it is a copy of the label"
+    if _DATE.search(name) and distinct > ENOUGH_ROWS / 2:
+        return "it looks like a date"
     # Numbered rows keep a near-even step, though the test rows are gone from between them.
     whole = not is_text and bool((values == values.round()).all())
     numbered = whole and distinct == len(values) and np.ptp(values) < 1.5 * len(values)

@@ -1,30 +1,33 @@
 """A table from any of its file formats, as columns of text under their names."""
 
+import csv
 import io
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from functools import partial
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedco.data import layout, parquet
+from fedco.data import labels, layout, parquet
 from fedco.data.raw import listed
 from fedco.errors import UserError, unknown
 
 MAX_FILE = 2 << 30
 HEADER_WITHIN = 50
 """The rows in which the header is looked for."""
+_CHUNK = 1 << 18
 
 
 def key(name: str) -> str:
     """What two spellings of a column's name have in common."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return labels.folded(name.replace("_", " "))
 
 
 @dataclass(frozen=True)
@@ -57,27 +60,29 @@ class Sheet:
 
 
 def read(path: Path, wanted: Collection[str]) -> Sheet:
-    """The header is the first row that has the most of the `wanted` names."""
+    """The header is the row that has the most of the `wanted` names, in whichever sheet or under whichever separator."""
     if path.stat().st_size > MAX_FILE:
         raise UserError(f"{path} is over {MAX_FILE >> 30} GiB, which is the limit for a table.")
     if path.name.lower().endswith(layout.PARQUET):
         with parquet.opened(path) as file:
             return from_arrow(file.read(), str(path))
     keys, best = set(map(key, wanted)), None
-    for origin, grid, semicolons in (_workbook if path.name.lower().endswith(layout.WORKBOOKS) else _text)(path):
-        top = list(zip(*(cells[:HEADER_WITHIN].to_pylist() for cells in grid), strict=True))
-        for index, row in enumerate(top):
-            names = [cell for cell in row if cell]
-            # A title may be the label's name, and has no other cells. With no name in sight, the first full row.
-            found = len(keys.intersection(map(key, names))) if len(names) > 1 or len(grid) == 1 else 0
-            score = found, 0 if found else len(names)
-            if best is None or score > best[0]:
-                best = score, origin, row, [cells[index + 1 :] for cells in grid], semicolons
-        if best and best[0][0]:
-            break
+    for page in (_workbook if path.name.lower().endswith(layout.WORKBOOKS) else _text)(path):
+        with suppress(csv.Error):  # which the page that is chosen raises again, below
+            for index, row in enumerate(islice(page.rows(), HEADER_WITHIN)):
+                names = [cell for cell in row if cell.strip()]
+                # Among equals the fullest row wins, since a title may happen to be one of the names.
+                found = len(keys.intersection(map(key, names)))
+                score = found, len(names)
+                if names and (best is None or score > best[0]):
+                    best = score, page, index
     if best is None:
         raise UserError(f"{path} is empty.")
-    return _sheet(*best[1:])
+    _, page, index = best
+    rows = islice(page.rows(), index, None)
+    header = [name.strip() for name in next(rows)]
+    grid = _columns(rows, len(header), page.origin)
+    return _sheet(page.origin, header + [""] * (len(grid) - len(header)), grid, page.semicolons)
 
 
 def from_arrow(source: Any, origin: str) -> Sheet:
@@ -95,43 +100,62 @@ def from_arrow(source: Any, origin: str) -> Sheet:
 Grid = list[pa.Array]
 
 
-def _text(path: Path) -> Iterator[tuple[str, Grid, bool]]:
-    import charset_normalizer
-    import duckdb
+class _Page(NamedTuple):
+    """One way to see a file as rows: a workbook's sheet, or text under one separator."""
 
-    match = charset_normalizer.from_bytes(
-        path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]
-    ).best()
-    if match is None:
+    origin: str
+    rows: Callable[[], Iterator[Sequence[str]]]
+    semicolons: bool = False
+
+
+def _text(path: Path) -> list[_Page]:
+    from charset_normalizer import from_bytes
+
+    if (found := from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()) is None:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
-    text = io.StringIO(str(match), newline=None).read()
-    options: dict[str, Any] = {"header": False, "all_varchar": True, "null_padding": True, "skiprows": 0}
-    options |= {"quotechar": '"', "escapechar": '"', "comment": "", "parallel": False, "sample_size": -1}
-    # With a decimal comma in every column, the commas pass for the separator.
-    for separator in ({}, {"sep": ";"}) if text.strip() else ():
-        try:
-            with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-                table = database.read_csv(io.StringIO(text), **options | separator).to_arrow_table()
-        except duckdb.Error as error:
-            lines = [line for line in str(error).splitlines() if line][:3]
-            raise UserError(f"Cannot read {path} as a table. Check its quotation marks.\n" + "\n".join(lines)) from None
-        yield str(path), list(map(_tidy, table.columns)), text.count(";") >= table.num_rows
+    content = str(found).encode()
+
+    def rows(separator: str) -> Iterator[list[str]]:
+        lines = io.TextIOWrapper(io.BytesIO(content), "utf-8")
+        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+    return [_Page(str(path), partial(rows, separator), separator == ";") for separator in ",;\t|"]
 
 
-def _workbook(path: Path) -> Iterator[tuple[str, Grid, bool]]:
+def _workbook(path: Path) -> Iterator[_Page]:
     from python_calamine import CalamineError, CalamineWorkbook
 
-    def spelt(cell: object) -> str:
-        return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    def rows(sheet: Any) -> Iterator[list[str]]:
+        for row in sheet.iter_rows() if sheet.height else ():
+            yield [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
 
     try:
         with CalamineWorkbook.from_path(path) as book:
             for name in book.sheet_names:
-                columns = zip_longest(*book.get_sheet_by_name(name).to_python(), fillvalue="")
                 origin = f"{path}, sheet {name!r}" if len(book.sheet_names) > 1 else str(path)
-                yield origin, [_tidy(pa.array(map(spelt, cells), pa.string())) for cells in columns], False
+                yield _Page(origin, partial(rows, book.get_sheet_by_name(name, load_merged_cells=False)))
     except CalamineError as error:
         raise UserError(f"Cannot read {path} as a workbook: {error}.") from None
+
+
+def _columns(rows: Iterator[Sequence[str]], width: int, origin: str) -> Grid:
+    """A short row ends in empty cells."""
+    chunks, count = [], 0
+    while True:
+        chunk = []
+        try:
+            for row in islice(rows, _CHUNK // width + 1):
+                chunk.append(row)
+                count += any(row)
+        except csv.Error as error:
+            where = f"{origin}, row {count + 1} under the header"
+            raise UserError(f"{where}, cannot be read: {error}. Check its quotation marks.") from None
+        if not chunk:
+            break
+        chunks.append((len(chunk), [pa.array(cells, pa.string()) for cells in zip_longest(*chunk)]))
+    width = max(width, *(len(own) for _, own in chunks), 0)
+    pieces = ([own[i] if i < len(own) else pa.nulls(size, pa.string()) for size, own in chunks] for i in range(width))
+    return [_tidy(pa.chunked_array(column, pa.string())) for column in pieces]
 
 
 def _tidy(cells: Any) -> pa.Array:
@@ -139,7 +163,7 @@ def _tidy(cells: Any) -> pa.Array:
     return pc.if_else(pc.equal(cells, ""), None, cells).combine_chunks()
 
 
-def _sheet(origin: str, header: Sequence[str | None], grid: Grid, semicolons: bool) -> Sheet:
+def _sheet(origin: str, header: Sequence[str], grid: Grid, semicolons: bool) -> Sheet:
     columns = {name: cells for name, cells in zip(header, grid, strict=True) if name}
     spellings = Counter(key(name) for name in header if name)
     if twice := [name for name in columns if spellings[key(name)] > 1]:

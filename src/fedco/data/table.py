@@ -52,12 +52,15 @@ def _read(origin: str, train: list[Sheet], test: list[Sheet], reading: Reading) 
     given = whole[np.arange(cut)], whole[np.arange(cut, len(y))] if test else None
     raw = with_test(Raw(origin, *given, notes=notes, kind="table"))
     assert raw.test
-    require_two(raw.train.y.tolist(), origin)
+    classes, codes, counts = np.unique(raw.train.y.astype(str), return_inverse=True, return_counts=True)
+    require_two(classes.tolist(), origin)
+    if (counts == 1).any():
+        raw.notes.append(f"One training row alone has the class {listed(classes[counts == 1])}. Is it misspelt?")
     if group and len(shared := np.intersect1d(np.asarray(raw.train.group), np.asarray(raw.test.group))):
         raise UserError(f"{origin} has rows of the group {listed(shared)} in both its training and its test files.")
     rows, test_rows = np.asarray(raw.train.x), np.asarray(raw.test.x)
     names = [name for name in sorted(first.columns, key=sheets.key) if name not in (label, site, group)]
-    described = _describe(parts, names, rows, np.unique(raw.train.y, return_inverse=True)[1], reading.table, raw.notes)
+    described = _describe(parts, names, rows, codes, reading.table, raw.notes)
     x = np.concatenate([columns.encode(sheet, described, reading.table.decimal)[0] for sheet in parts])
     return replace(raw, train=replace(raw.train, x=x[rows]), test=replace(raw.test, x=x[test_rows]), columns=described)
 
@@ -89,7 +92,7 @@ def _names(parts: list[Sheet], name: str) -> np.ndarray:
         if "" in (own := columns.texts(sheet.columns[sheet.find(name)])).names:
             row = int((own.codes == own.names.index("")).argmax())
             raise UserError(f"{sheet.where(name, row)}, has no value. Fill it in, or remove the row.")
-    return np.array(labels.unified(found.names), object)[found.codes]
+    return np.array(labels.unified(found.names, np.bincount(found.codes)), object)[found.codes]
 
 
 def _describe(
@@ -102,7 +105,7 @@ def _describe(
     for name in (name for name in names if name not in drop):
         values = None if name in categorical else _numbers(parts, readers, name, rows)
         if is_text := values is None:
-            texts = columns.texts(pa.concat_arrays([s.columns[s.find(name)] for s in parts]).take(rows), lower=True)
+            texts = columns.texts(pa.concat_arrays([s.columns[s.find(name)] for s in parts]).take(rows), folded=True)
         values = texts.codes if values is None else values
         if (reason := screening.reason_to_drop(name, values, is_text, y)) and (
             name not in keep or np.isnan(values).all()
