@@ -1,9 +1,12 @@
+import os
 from itertools import count
 
 import pytest
 from support import make_vectors
 
 import fedco
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to its maker from its import on
 
 
 @pytest.fixture(autouse=True, scope="session")

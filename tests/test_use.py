@@ -159,7 +159,8 @@ def test_a_site_alone_is_the_local_method_and_the_measures_follow_their_definiti
 def test_defaults_suit_the_data_and_the_recorded_ones_repeat_the_run(train, patients, pictures, tmp_path):
     quiet = {"progress": False, "workers": 1, "device": "cpu"}
     table = fedco.run(data=patients, site="site", out=tmp_path / "a", **quiet)
-    assert {key: table.config[key] for key in ("partition", "batch_size", "alone", "augment")} == {
+    assert {key: table.config[key] for key in ("partition", "method", "batch_size", "alone", "augment")} == {
+        "method": "fedavg",
         "partition": "natural",
         "batch_size": 16,
         "alone": True,

@@ -16,7 +16,7 @@ from fedco.errors import UserError
 from fedco.models import factory, pretrained
 
 OWN_MODEL_SIDE = 224
-STEPS = {"table": 400, "folders": 1200, "pretrained": 150}
+STEPS = {"table": 200, "frozen": 400, "folders": 1200, "pretrained": 150}
 """The steps that a client of mean size is to take in a run."""
 MOST_ALONE = 50
 
@@ -66,10 +66,13 @@ def with_training(config: Config, data: Data, sizes: list[int]) -> Config:
     if data.kind in STEPS or tuning:
         found["batch_size"] = min(max(2 ** int(log2(max(median(sizes) / 8, 1))), 16), 64)
         batches = ceil(np.mean(sizes) / _with_defaults(config, found).batch_size)
-        steps = STEPS["pretrained" if tuning else "table" if config.freeze else data.kind]
+        steps = STEPS["pretrained" if tuning else "frozen" if config.freeze else data.kind]
         found["rounds"] = min(max(ceil(steps / (batches * config.epochs)), 5), 30)
         found["alone"] = config.partition == "natural" and 1 < len(sizes) <= MOST_ALONE
         found["alone"] &= len(data.classes) <= MOST_CLASSES
+    if data.kind == "table" and config.partition == "natural":
+        # A table shows which site a row is from, so a site's mix of classes is worth learning, and not undoing.
+        found["method"] = "fedavg"
     if data.kind == "folders" and not config.freeze:
         found["augment"] = "crop"  # a mirror would change a digit, a road sign, or the side of a lesion
     return _with_defaults(config, found)

@@ -53,9 +53,8 @@ def _facts(run: Result, split: Split) -> list[Fact]:
             when = f"after round {last:,} of {run.config['rounds']:,}"
             facts.append(Fact(f"{name.capitalize()} accuracy", percent(found[last]), when))
     if "balanced_accuracy" in run.summary:
-        facts.append(Fact("Balanced accuracy", percent(run.summary["balanced_accuracy"]), "the mean over the classes"))
-    if run.summary.get("auc") is not None:
-        facts.append(Fact("AUC", f"{run.summary['auc']:.3f}", "each class against the rest"))
+        area = "" if run.summary["auc"] is None else f", AUC {run.summary['auc']:.3f}"
+        facts.append(Fact("Balanced", percent(run.summary["balanced_accuracy"]), f"accuracy{area}"))
     for noun, names in (("class", split.classes), ("client", split.names)):
         values = np.array(run.summary.get(f"{noun}_accuracy", []), float)
         if not np.isnan(values).all():
