@@ -5,6 +5,7 @@ import pytest
 from support import make_vectors
 
 import fedco
+from fedco.models import pretrained
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports to its maker from its import on
 
@@ -14,6 +15,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDCO_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def pretrained_weights():
+    try:
+        return pretrained.build("timm/resnet18.a1_in1k", 3).state_dict()
+    except fedco.UserError as error:  # offline
+        pytest.skip(str(error))
 
 
 @pytest.fixture

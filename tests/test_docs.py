@@ -4,7 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+import nbformat
+import numpy as np
 import pytest
+from nbclient import execute
+from PIL import Image
 from support import METHODS
 from typer.testing import CliRunner
 
@@ -15,13 +19,29 @@ from fedco.methods.registry import PARTS
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "methods.md", "own-part.md", "fedco-plus.md"])
-def test_examples_run(page, tmp_path, monkeypatch):
+def make_files():
+    """Those that the guides take for granted."""
+    rng, lines = np.random.default_rng(0), ["age,blood,site,label"]
+    for number in range(40):
+        site, label = ("north", "south")[number % 2], ("cat", "dog")[number // 20]
+        Path("photos", site, label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(f"photos/{site}/{label}/{number}.png")
+        lines.append(f"{rng.integers(50, 55)},{rng.choice(['A', 'B'])},{site},{label}")
+    Path("patients.csv").write_text("\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    "page", ["configuration", "methods", "own-part", "fedco-plus", "own-model", "images", "tables", "using"]
+)
+def test_examples_run(page, tmp_path, monkeypatch, request):
+    if page == "images":
+        request.getfixturevalue("pretrained_weights")
     monkeypatch.chdir(tmp_path)
+    make_files()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("fedco.engine.machine.cores", lambda: 1)
     names = {}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text(), re.S):
         if file := re.match(r"# (\w+\.\w+)\n", block):
             Path(file[1]).write_text(block)
         elif language == "python":
@@ -31,6 +51,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
                 result = CliRunner().invoke(app, shlex.split(line, comments=True)[1:], catch_exceptions=False)
                 assert result.exit_code == 0, result.output
     assert list(Path("runs").glob("*/model.safetensors"))
+
+
+def test_the_notebook_runs(tmp_path):
+    notebook = execute(nbformat.read(ROOT / "examples/own-data.ipynb", 4), cwd=tmp_path)
+    assert notebook.cells[-1].outputs[0].text.startswith("['well', 'ill']")
+    assert (tmp_path / "runs/001/model.onnx").exists()
 
 
 def test_every_setting_and_method_has_a_row():

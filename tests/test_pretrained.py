@@ -21,16 +21,8 @@ def clothes():
     return {f"{kind}_{part}": arrays[f"{kind}_{part}"][rows[part]] for kind in "xy" for part in rows}
 
 
-@pytest.fixture(scope="module")
-def original():
-    try:
-        return pretrained.build(NAME, 3).state_dict()
-    except fedco.UserError as error:
-        pytest.skip(str(error))
-
-
 @pytest.mark.parametrize("freeze", [False, True])
-def test_the_delivered_model_is_timms_own_and_gives_the_logged_accuracy(train, clothes, original, freeze):
+def test_the_delivered_model_is_timms_own_and_gives_the_logged_accuracy(train, clothes, pretrained_weights, freeze):
     settings = {"data": clothes, "model": NAME, "image_size": 64, "clients": 2, "partition": "iid", "method": "fedavg"}
     result = train(**settings, freeze=freeze, rounds=10 if freeze else 2, batch_size=16)
     model = timm.create_model("resnet18.a1_in1k", num_classes=3).eval()
@@ -41,11 +33,11 @@ def test_the_delivered_model_is_timms_own_and_gives_the_logged_accuracy(train, c
         expected = model((x - mean) / std).softmax(1).numpy()
     assert (expected.argmax(1) == clothes["y_test"]).mean() == result.test_accuracy > (0.8 if freeze else 0.4)
     np.testing.assert_allclose(fedco.load(result.folder).predict(clothes["x_test"]).probabilities, expected, atol=1e-4)
-    moved = [name for name, value in result.state_dict().items() if not value.equal(original[name])]
-    assert moved == ["fc.bias", "fc.weight"] if freeze else len(moved) == len(original)
+    moved = [name for name, value in result.state_dict().items() if not value.equal(pretrained_weights[name])]
+    assert moved == ["fc.bias", "fc.weight"] if freeze else len(moved) == len(pretrained_weights)
 
 
-def test_features_are_computed_once(train, clothes, original, monkeypatch):
+def test_features_are_computed_once(train, clothes, pretrained_weights, monkeypatch):
     settings = {"data": clothes, "model": NAME, "image_size": 32, "clients": 2, "freeze": True}
     train(**settings)
     monkeypatch.delattr("fedco.engine.frozen.accelerate")

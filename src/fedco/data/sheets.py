@@ -60,7 +60,7 @@ class Sheet:
 
 
 def read(path: Path, wanted: Collection[str]) -> Sheet:
-    """The header is the row that has the most of the `wanted` names, in whichever sheet or under whichever separator."""
+    """The header is the row that has the most of the `wanted` names, in any sheet or under any separator."""
     if path.stat().st_size > MAX_FILE:
         raise UserError(f"{path} is over {MAX_FILE >> 30} GiB, which is the limit for a table.")
     if path.name.lower().endswith(layout.PARQUET):
