@@ -117,6 +117,19 @@ def test_columns_are_matched_by_name_and_a_new_category_is_the_average_one(train
     assert ["'ab' in 'Blood'" in note for note in heard.notes] == [True]
 
 
+def test_predictions_keep_their_rows(train, patients, tmp_path):
+    model = fedco.load(train(data=patients, site="site").folder)
+    (tmp_path / "gaps.csv").write_text("age,blood\n30,A\n,\n70,B\n")
+    assert model.predict(tmp_path / "gaps.csv").names == [1, 3]
+    assert model.predict({"age": [30, None, 70], "blood": ["A", None, "B"], "id": [1, "x", []]}).names == [1, 2, 3]
+
+
+def test_all_cells_of_a_comparison_train_alike(patients, tmp_path):
+    quiet = {"progress": False, "report": False, "workers": 1, "out": tmp_path / "c", "device": "cpu"}
+    found = fedco.compare(data=patients, methods=["fedavg"], seeds=1, clients=[1, 4], epochs=3, model="linear", **quiet)
+    assert len({(cell.result.config["rounds"], cell.result.config["batch_size"]) for cell in found.cells}) == 1
+
+
 def test_mistakes_in_use_are_named(train, patients, pictures, vectors, tmp_path):
     folder = train(data=patients, site="site").folder
     (tmp_path / "few.csv").write_text("age,bloods\n1,2\n")

@@ -59,6 +59,7 @@ class Config(Settings):
     label: str | None = Field(None, min_length=1)
     site: str | None = Field(None, min_length=1)
     group: str | None = Field(None, min_length=1)
+    folders: Literal["auto", "class", "site/class"] = "auto"
     image_size: int | None = Field(None, ge=1, le=4096)
     model: str | None = None
     freeze: bool = False

@@ -44,7 +44,14 @@ SITES = {0: ("cat", "a"), 1: ("dog", "a"), 2: ("cat", "b")}
         (["Train/cat", "Train/dog", "val/cat", "test/dog"], {0: CAT, 1: DOG}, {3: DOG}),
         (["train/cat", "train/dog", "val/CAT", "test"], {0: CAT, 1: DOG}, {2: CAT}),
         (["seg_train/seg_train/cat", "seg_train/seg_train/dog", "seg_test/seg_test/dog"], {0: CAT, 1: DOG}, {2: DOG}),
+        (["trainset/cat", "trainset/dog", "TestData/dog"], {0: CAT, 1: DOG}, {2: DOG}),
+        (["images/cat", "images/dog", "test/dog"], {0: CAT, 1: DOG}, {2: DOG}),
+        (["cat", "dog", "test/dog"], {0: CAT, 1: DOG}, {2: DOG}),
+        (["cat/train", "dog/train", "dog/test"], {0: CAT, 1: DOG}, {2: DOG}),
+        (["train/cat", "train/dog", "val/dog", "test/unknown"], {0: CAT, 1: DOG}, {2: DOG}),
+        (["cat/images", "dog/images", "cat/masks", "dog/masks"], {0: CAT, 1: DOG}, {0: CAT, 1: DOG}),
         (["a/cat", "a/dog", "b/cat"], SITES, SITES),
+        (["a/export/cat", "a/export/dog", "b/cat"], SITES, SITES),
         (["train/a/cat", "train/a/dog", "train/b/cat", "test/dog"], SITES, {3: DOG}),
         (["train/a/cat", "train/a/dog", "train/b/cat", "test/b/dog"], SITES, {3: ("dog", "b")}),
         (
@@ -64,14 +71,39 @@ def test_sites_that_share_no_class_need_the_natural_partition(put, heard):
     assert understood(data, data.train) == {0: ("cat", "a"), 1: ("dog", "b")}
 
 
+def test_a_site_may_have_training_in_its_name_and_the_user_may_deny_sites(put, heard):
+    root = put("Army Training Hospital/x", "Army Training Hospital/y", "Bern/x", "Bern/y")
+    assert sources.load(root, heard).owners == ("Army Training Hospital", "Bern")
+    assert sources.load(root, heard, Reading(sites=False)).classes == ("Army Training Hospital", "Bern")
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["train_images/cat", "train_images/dog", "train_masks/cat"], "several train folders"),
+        (["a_train/cat", "a_test/cat", "b_train/dog", "b_test/dog"], "several t.* folders"),
+        (["train/cat", "more/cat", "more/dog"], "Most images .* are in no split"),
+    ],
+)
+def test_a_doubtful_layout_is_refused(put, heard, folders, cause):
+    with pytest.raises(UserError, match=cause):
+        sources.load(put(*folders), heard)
+
+
+def test_a_patients_folder_is_held_out_whole(put, heard):
+    data = sources.load(put(*(f"{'ab'[number % 2]}/patient{number}" for number in range(10))), heard)
+    trained, tested = (understood(data, split).keys() for split in (data.train, data.test))
+    assert (len(trained), len(tested), trained & tested) == (8, 2, set())
+
+
 def test_strays_are_named_and_change_nothing(put, heard):
     clean = sources.load(root := put("cat", "dog"), heard)
     put("__MACOSX/cat", ".thumbnails", ".")
-    for name in ("cat/Thumbs.db", "cat/._0.png", "labels.csv"):
+    for name in ("cat/Thumbs.db", "cat/._0.png", "labels.csv", "meta"):
         (root / name).write_text("a,b")
     (root / "dog" / "loop").symlink_to(root)
     assert sources.load(root, heard).fingerprint == clean.fingerprint
-    assert "Not used" in heard.notes[-2] and "and 4 more" in heard.notes[-2]
+    assert "Not used" in heard.notes[-2] and "and 5 more" in heard.notes[-2]
 
 
 def test_images_of_all_kinds_become_one_array(put, heard):

@@ -104,6 +104,9 @@ def test_workbooks_parquet_and_data_frames_are_tables_too(load, table, tmp_path,
         ("a;b\n1 234,5 €;2\n−12,5%;3\n(7);4\n10²;5\n１２;6\n", "auto", [1234.5, -0.125, -7, np.inf, 12]),
         ('a,b\n"1,234",2\n950,3\n', "auto", None),
         ("a;b\n1.234;2\n950;3\n", "auto", None),
+        ("a\tb\n1.234\t2,5\n950\t3\n", "auto", [1234, 950]),
+        ("a;b\n1,125;m\n", "auto", [1.125]),
+        ("a,b\n<0.5,m\n> 9,f\n", "auto", [0.5, 9]),
     ],
 )
 def test_a_number_is_read_by_its_neighbours_or_not_at_all(tmp_path, text, decimal, expected):
@@ -114,6 +117,24 @@ def test_a_number_is_read_by_its_neighbours_or_not_at_all(tmp_path, text, decima
     else:
         with pytest.raises(UserError, match=r"column 'a', row 1 .* may be .*table\.decimal"):
             numbers.read("a")
+
+
+def test_a_typed_number_is_never_read_as_thousands(tmp_path):
+    book = openpyxl.Workbook()
+    for row in ["a", "b"], [1.125, "2,5"]:
+        book.active.append(row)
+    book.save(tmp_path / "t.xlsx")
+    for sheet in sheets.read(tmp_path / "t.xlsx", ["a"]), sheets.from_arrow({"a": [1.125]}, ""):
+        assert Numbers(sheet, "comma").read("a").tolist() == [1.125]
+    book.copy_worksheet(book.active)
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(UserError, match="has the columns of"):
+        sheets.read(tmp_path / "t.xlsx", ["a"])
+
+
+def test_a_class_called_target_is_no_header_and_na_is_no_class(load, table):
+    data = load({"": range(60)} | table | {"label": ["target", "other", "NA"] * 20}, Reading())
+    assert data.classes == ("other", "target") and data.columns[0]["name"] == "age"
 
 
 def test_each_site_and_class_gives_a_fifth_for_testing(load, table):
@@ -134,6 +155,7 @@ def test_identifiers_dates_and_copies_of_the_label_are_named_and_left_out(load, 
     more = {"n": rows + 500, "PatientID": rows // 2 * 97, "name": [f"p{row}" for row in rows], "code": rows % 2}
     more |= {"visit_date": 45000 + rows**2, "same": [1] * 60}
     assert load(table | more).fingerprint == load(table).fingerprint
+    assert len(load(table | {"age_at_date": table["age"]}).columns) == 4
     said = "\n".join(heard.notes)
     for words in (
         "'n', 'name', since it looks like an id",
@@ -161,6 +183,7 @@ def test_identifiers_dates_and_copies_of_the_label_are_named_and_left_out(load, 
         (lambda t: {name: t[name] for name in ("site", "label")}, "no column from which to learn"),
         (lambda t: "age,site,label\n", "no rows under its header"),
         (lambda t: as_text(t) + '1,2,"Bath,north,ill\n3,4,,north,ill\n', "row 61 under the header, cannot be read"),
+        (lambda t: t | {"label": t["dose"]}, "holds measurements"),
         (lambda t: "", "is empty"),
     ],
 )

@@ -16,6 +16,7 @@ def predict(
     folder: Run,
     inputs: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, folders of them, or tables")],
     out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="A new file. Default: print")] = None,
+    decimal: Annotated[str, typer.Option(metavar="point|comma", help="The mark of cells such as 1,234")] = "auto",
     model: Source = None,
 ) -> None:
     """Give each sample's class and the classes' probabilities, as CSV."""
@@ -26,7 +27,7 @@ def predict(
         _refuse_to_replace(out)
     loaded = api.load(folder, model=model)
     with api.listening(True) as listener:
-        found = loaded.predict(inputs, listener)
+        found = loaded.predict(inputs, listener, decimal)
     headings = ["row" if isinstance(found.names[0], int) else "file", "class", *(f"p({c})" for c in found.classes)]
     rows = zip(found.names, found.labels, found.probabilities.astype(float).round(6).tolist(), strict=True)
     text = as_csv(dict(zip(headings, [name, label, *chances], strict=True)) for name, label, chances in rows)

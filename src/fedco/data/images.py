@@ -39,6 +39,9 @@ def decoded(files: Encoded, form: Form, see: Callable[[Image.Image], object] = i
 
     def one(image: Image.Image) -> np.ndarray:
         see(image)
+        image.draft(
+            None, (2 * max(form.height, form.width),) * 2
+        )  # a JPEG decodes far sooner at a fraction of its size
         return pixels(image, form)
 
     def block(start: int) -> np.ndarray:
@@ -62,8 +65,6 @@ def pixels(image: Image.Image, form: Form | None = None) -> np.ndarray:
         raise ValueError(f"it has {image.height}×{image.width} pixels, and the limit is {MAX_FILE_PIXELS:,}")
     own = look(image)
     form = form or Form(own.height, own.width, 3 if own.colour else 1, own.deep)
-    if image.format in ("JPEG", "MPO"):  # which decodes far sooner at a fraction of its size
-        image.draft(None, (2 * max(form.height, form.width),) * 2)
     if image.getexif():
         image = ImageOps.exif_transpose(image)
     white = 255

@@ -29,8 +29,18 @@ class Layout:
 
 def split_named(name: str) -> str | None:
     """The split that a file's or a folder's name mentions, or "other" if it mentions two."""
-    splits = {_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS}
+    splits = {_SPLITS[word] for word in _words(name) if word in _SPLITS}
     return "other" if len(splits) > 1 else next(iter(splits), None)
+
+
+def words_beside_split(name: str) -> bool:
+    return any(word not in _SPLITS for word in _words(name))
+
+
+def _words(name: str) -> list[str]:
+    """Without those that say nothing, as in TrainData or testset."""
+    words = (word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+    return [stem for word in words if (stem := re.sub("(data)?(set|data|images?|imgs?)$", "", word))]
 
 
 def find(path: Path, files: list[Path]) -> Layout:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedco.data.sheets import Sheet, mask
+from fedco.data.sheets import THREE_PLACES, Sheet, mask
 from fedco.errors import UserError
 
 UNKNOWN = ("?", "n/a", "#n/a", "nan", "null", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
@@ -27,15 +27,17 @@ class Numbers:
         """NaN where a cell has no value, and infinity where it has another than a number."""
         point, comma = self._readings(name)
         if (doubtful := np.isfinite(point) & np.isfinite(comma) & (point != comma)).any():
-            marks = {self._decimal} - {"auto"} or _shown(point, comma) or self._marks
+            marks = _shown(point, comma)
+            marks = marks if len(marks) == 1 else {self._decimal} - {"auto"} or marks or self._marks
             commas = pc.any(pc.match_substring(self._sheet.columns[name].filter(doubtful), ",")).as_py()
-            if not (marks or commas or self._sheet.semicolons):
-                marks = {"point"}
+            if not marks and commas == self._sheet.semicolons:
+                marks = {"comma" if commas else "point"}
             if len(marks) != 1:
                 row = int(doubtful.argmax())
                 raise UserError(
                     f"{self._sheet.where(name, row)}: {self._sheet.columns[name][row]} may be {point[row]:g} or "
-                    f"{comma[row]:g}. Name the decimal mark with --set table.decimal=point or table.decimal=comma."
+                    f"{comma[row]:g}. Name the decimal mark as point or comma, "
+                    "with --set table.decimal or with predict's --decimal."
                 )
             point = np.where(doubtful & ("comma" in marks), comma, point)
         return np.where(np.isinf(point), comma, point)
@@ -43,10 +45,11 @@ class Numbers:
     def _readings(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         cells = self._sheet.columns[name]
         cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), _NO_NUMBER), None, cells)
-        if not (self._sheet.semicolons or self._decimal == "comma"):
-            with suppress(pa.ArrowInvalid):  # the usual column needs none of the work below
-                plain = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
-                return plain, plain
+        with suppress(pa.ArrowInvalid):  # the usual column needs none of the work below
+            plain = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            dotted = mask(pc.match_substring(cells, "."))
+            if not dotted.any() or not pc.all(pc.match_substring_regex(cells.filter(dotted), THREE_PLACES)).as_py():
+                return plain, np.where(dotted, np.inf, plain)
         coded = cells.dictionary_encode()
         codes = coded.indices.fill_null(len(coded.dictionary)).to_numpy()
         point, comma = (np.append(_parse(coded.dictionary, *marks), np.nan)[codes] for marks in (".,", ",."))
@@ -74,6 +77,7 @@ def _parse(texts: pa.Array, decimal: str, grouping: str) -> np.ndarray:
         (r"\s*%$|\x{a0}%$|[\s\x{a0}]*[$€£¥][\s\x{a0}]*", ""),
         ("−", "-"),
         (r"^\((.+)\)$", r"-\1"),
+        (r"^[<>≤≥]=? ?", ""),  # a laboratory's limit stands for the value
     ):
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     between, mark = f"[{grouping}{_SPACES}]", re.escape(decimal)

@@ -7,7 +7,7 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -36,9 +36,9 @@ Members = Mapping[str, Callable[[], bytes]]
 """How to read each file, by its path."""
 
 
-def marks(names: Iterable[str]) -> list[str]:
+def marks(names: Collection[str]) -> list[str]:
     """The file names by which an official data set is known."""
-    return list(filter(re.compile(_MARK).fullmatch, names))
+    return [name for name in filter(re.compile(_MARK).fullmatch, names) if name != "meta" or "train" in names]
 
 
 def read(origin: str, files: list[Path]) -> Raw:
@@ -47,7 +47,14 @@ def read(origin: str, files: list[Path]) -> Raw:
         members = _members(files)
         # Where a file is there twice, packed and unpacked, either will do.
         by_name = {PurePosixPath(path).name.replace(".idx", "-idx").removesuffix(".gz"): path for path in members}
-        if len(homes := {PurePosixPath(path).parent for path in members if marks([PurePosixPath(path).name])}) != 1:
+        if (
+            len(
+                homes := {
+                    PurePosixPath(path).parent for path in members if re.fullmatch(_MARK, PurePosixPath(path).name)
+                }
+            )
+            != 1
+        ):
             found = f"several data sets, in {listed(sorted(homes))}" if homes else "no CIFAR, MNIST or Tiny-ImageNet"
             raise UserError(f"{origin} holds {found}. Give --data one of those, and unpack any other archive first.")
         if "val_annotations.txt" in by_name:

@@ -23,8 +23,8 @@ class Reading(NamedTuple):
     site: str | None = None
     group: str | None = None
     table: TableSettings = TableSettings()
-    sites: bool = False
-    """Whether the run expects owners."""
+    sites: bool | None = None
+    """Whether image folders are kept by site, if the user has said."""
     side: int = 64
     """Images of mixed sizes become squares of at most this side."""
     kept_side: int = 256

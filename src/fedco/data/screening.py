@@ -4,7 +4,10 @@ import re
 
 import numpy as np
 
-_IDENTIFIER = re.compile(r"(?i:(^|[^a-z])(id|uid|uuid|mrn)$|^(id[^a-z].*|index|row|unnamed: ?0)$)|[a-z](Id|ID)$")
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[^a-z])(id|uid|uuid|mrn)$|^(id[^a-z].*|index|row|unnamed: ?0)$)|[a-z](Id|ID)$"
+    r"|(?i:^(patient|subject|participant|record|case)[ _]?(no|nr|num|number)?$)"
+)
 _DATE = re.compile(r"(?i:(^|[^a-z])(date|timestamp)($|[^a-z]))|[a-z]Date$")
 ENOUGH_ROWS = 20
 """Fewer may look like anything by chance."""
@@ -19,7 +22,8 @@ def reason_to_drop(name: str, values: np.ndarray, is_text: bool, labels: np.ndar
         return None
     if distinct == pairs == len(np.unique(labels)):
         return "it is a copy of the label"
-    if _DATE.search(name) and distinct > ENOUGH_ROWS / 2:
+    # A spreadsheet counts days from 1900, and an age_at_index_date is no date.
+    if _DATE.search(name) and distinct > ENOUGH_ROWS / 2 and (is_text or np.nanmin(values) > 10_000):
         return "it looks like a date"
     # Numbered rows keep a near-even step, though the test rows are gone from between them.
     whole = not is_text and bool((values == values.round()).all())

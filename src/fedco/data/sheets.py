@@ -2,11 +2,12 @@
 
 import csv
 import io
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from fedco.errors import UserError, unknown
 MAX_FILE = 2 << 30
 HEADER_WITHIN = 50
 """The rows in which the header is looked for."""
+THREE_PLACES = r"^([+-]?[1-9]\d{0,2}\.\d{3})$"
+"""Could be thousands. A cell that its file holds as a number gets a fourth place."""
 _CHUNK = 1 << 18
 
 
@@ -37,7 +40,7 @@ class Sheet:
     origin: str
     columns: dict[str, pa.Array]
     rows: np.ndarray
-    """Each row's number in its file, from 1 under the header and without the empty ones."""
+    """Each row's number in its file, from 1 under the header."""
     semicolons: bool = False
     """Whether they part its cells, as they do where the decimal mark is a comma."""
     notes: list[str] = field(default_factory=list)
@@ -46,10 +49,13 @@ class Sheet:
         """The sheet's own spelling of `name`."""
         if name in self.columns:
             return name
-        for own in self.columns:
-            if key(own) == key(name):
-                return own
+        if key(name) in self._spellings:
+            return self._spellings[key(name)]
         raise UserError(f"{self.origin}: {unknown(role, name, self.columns, listed(self.columns, 20))}")
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {key(name): name for name in self.columns}
 
     def where(self, name: str, row: int) -> str:
         return f"{self.origin}, column {name!r}, row {self.rows[row]} under the header"
@@ -59,42 +65,55 @@ class Sheet:
         return Sheet(self.origin, columns, self.rows[rows], self.semicolons, self.notes)
 
 
-def read(path: Path, wanted: Collection[str]) -> Sheet:
-    """The header is the row that has the most of the `wanted` names, in any sheet or under any separator."""
+def read(path: Path, wanted: Collection[str], others: bool = True) -> Sheet:
+    """The header is the row that has the most of the `wanted` names, in any sheet or under any separator.
+
+    Without `others`, no other column is needed.
+    """
     if path.stat().st_size > MAX_FILE:
         raise UserError(f"{path} is over {MAX_FILE >> 30} GiB, which is the limit for a table.")
     if path.name.lower().endswith(layout.PARQUET):
         with parquet.opened(path) as file:
-            return from_arrow(file.read(), str(path))
-    keys, best = set(map(key, wanted)), None
-    for page in (_workbook if path.name.lower().endswith(layout.WORKBOOKS) else _text)(path):
-        with suppress(csv.Error):  # which the page that is chosen raises again, below
-            for index, row in enumerate(islice(page.rows(), HEADER_WITHIN)):
-                names = [cell for cell in row if cell.strip()]
-                # Among equals the fullest row wins, since a title may happen to be one of the names.
-                found = len(keys.intersection(map(key, names)))
-                score = found, len(names)
-                if names and (best is None or score > best[0]):
-                    best = score, page, index
-    if best is None:
+            return from_arrow(file.read(), str(path), None if others else wanted)
+    pages = list((_workbook if path.name.lower().endswith(layout.WORKBOOKS) else _text)(path))
+    if not (headers := [header for page in pages if (header := _header(page, set(map(key, wanted))))]):
         raise UserError(f"{path} is empty.")
-    _, page, index = best
-    rows = islice(page.rows(), index, None)
-    header = [name.strip() for name in next(rows)]
-    grid = _columns(rows, len(header), page.origin)
-    return _sheet(page.origin, header + [""] * (len(grid) - len(header)), grid, page.semicolons)
+    best = max(headers, key=lambda header: (header.found, len(header.keys)))
+    page, rest = best.page, [header for header in headers if header.page.origin != best.page.origin]
+    if twins := [header.page.origin for header in rest if header.keys == best.keys]:
+        raise UserError(
+            f"{page.origin} has the columns of {twins[0]}.\n"
+            "Keep one, or put all rows on one sheet with a column for the site."
+        )
+    rows = islice(page.rows(), best.row, None)
+    names = [name.strip() for name in next(rows)]
+    grid = _columns(rows, len(names), page.origin)
+    sheet = _sheet(page.origin, names + [""] * (len(grid) - len(names)), grid, page.semicolons)
+    sheet.notes.extend([f"Only {page.origin} is read."] if rest else [])
+    return sheet
 
 
-def from_arrow(source: Any, origin: str) -> Sheet:
-    """From a pandas, Polars or Arrow table, or a dict of columns."""
+def from_arrow(source: Any, origin: str, wanted: Collection[str] | None = None) -> Sheet:
+    """From a pandas, Polars or Arrow table, or a dict of columns. It keeps every row."""
+    keys = None if wanted is None else set(map(key, wanted))
+
+    def is_wanted(name: str) -> bool:
+        return not name.startswith("__index_") if keys is None else key(name) in keys
+
+    def spelt(name: str, cells: Any) -> pa.Array:
+        text = pa.array(declared[name]).take(cells) if name in declared else cells.cast(pa.string())
+        typed = pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)
+        return _tidy(pc.replace_substring_regex(text, THREE_PLACES, r"\10") if typed else text)
+
     try:
-        table = pa.table(source)
+        table = pa.table({n: source[n] for n in source if is_wanted(n)} if isinstance(source, Mapping) else source)
         declared = parquet.class_names(table.schema, Path(origin))
-        kept = [(n, c) for n, c in zip(table.column_names, table.columns, strict=True) if not n.startswith("__index_")]
-        grid = [_tidy(pa.array(declared[n]).take(c) if n in declared else c.cast(pa.string())) for n, c in kept]
+        kept = [(n, spelt(n, c)) for n, c in zip(table.column_names, table.columns, strict=True) if is_wanted(n)]
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise UserError(f"{origin}: each column must hold one number or one text in a row. {error}") from None
-    return _sheet(origin, [name.strip() for name, _ in kept], grid, False)
+    if not kept:
+        raise UserError(f"{origin} has none of the columns {listed(wanted or ['that a model could use'])}.")
+    return _sheet(origin, [name.strip() for name, _ in kept], [cells for _, cells in kept], False, keep_empty=True)
 
 
 Grid = list[pa.Array]
@@ -106,6 +125,26 @@ class _Page(NamedTuple):
     origin: str
     rows: Callable[[], Iterator[Sequence[str]]]
     semicolons: bool = False
+
+
+class _Header(NamedTuple):
+    page: _Page
+    row: int
+    keys: set[str]
+    found: int
+    """How many of them are wanted."""
+
+
+def _header(page: _Page, wanted: set[str]) -> _Header | None:
+    best = None
+    with suppress(csv.Error):  # which the page that is chosen raises again when it is read
+        for index, row in enumerate(islice(page.rows(), HEADER_WITHIN)):
+            keys = {key(cell) for cell in row if cell.strip()}
+            own = _Header(page, index, keys, len(keys & wanted))
+            # A title may happen to be one of the names, and so may a cell of the data.
+            if keys and (not best or (own.found, len(keys)) >= (best.found, 2 * len(best.keys))):
+                best = own
+    return best
 
 
 def _text(path: Path) -> list[_Page]:
@@ -125,9 +164,12 @@ def _text(path: Path) -> list[_Page]:
 def _workbook(path: Path) -> Iterator[_Page]:
     from python_calamine import CalamineError, CalamineWorkbook
 
+    def spelt(number: float) -> str:
+        return str(int(number)) if number.is_integer() else re.sub(THREE_PLACES, r"\g<1>0", str(number))
+
     def rows(sheet: Any) -> Iterator[list[str]]:
         for row in sheet.iter_rows() if sheet.height else ():
-            yield [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
+            yield [spelt(cell) if isinstance(cell, float) else str(cell) for cell in row]
 
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -146,7 +188,7 @@ def _columns(rows: Iterator[Sequence[str]], width: int, origin: str) -> Grid:
         try:
             for row in islice(rows, _CHUNK // width + 1):
                 chunk.append(row)
-                count += any(row)
+                count += 1
         except csv.Error as error:
             where = f"{origin}, row {count + 1} under the header"
             raise UserError(f"{where}, cannot be read: {error}. Check its quotation marks.") from None
@@ -163,12 +205,12 @@ def _tidy(cells: Any) -> pa.Array:
     return pc.if_else(pc.equal(cells, ""), None, cells).combine_chunks()
 
 
-def _sheet(origin: str, header: Sequence[str], grid: Grid, semicolons: bool) -> Sheet:
+def _sheet(origin: str, header: Sequence[str], grid: Grid, semicolons: bool, keep_empty: bool = False) -> Sheet:
     columns = {name: cells for name, cells in zip(header, grid, strict=True) if name}
     spellings = Counter(key(name) for name in header if name)
     if twice := [name for name in columns if spellings[key(name)] > 1]:
         raise UserError(f"{origin} has two columns called {twice[0]!r}. Rename one.")
-    filled, repeats = np.zeros(len(grid[0]) if grid else 0, bool), True
+    filled, repeats = np.full(len(grid[0]) if grid else 0, keep_empty), True
     for name, cells in columns.items():
         filled |= mask(cells.is_valid())
         repeats &= mask(pc.equal(cells, name))
@@ -185,7 +227,7 @@ def _sheet(origin: str, header: Sequence[str], grid: Grid, semicolons: bool) -> 
                     "Name the column, or put quotation marks around a cell that holds the separator."
                 )
             notes.append(f"Column {index + 1} of {origin} has no name, and is left out.")
-    return Sheet(origin, columns, rows.cumsum(), semicolons, notes).only(rows)
+    return Sheet(origin, columns, np.arange(len(rows)) + 1, semicolons, notes).only(rows)
 
 
 def mask(condition: pa.Array) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A table as training and test rows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -44,9 +45,17 @@ def _read(origin: str, train: list[Sheet], test: list[Sheet], reading: Reading) 
         name and first.find(name, f"--{role} column")
         for role, name in (("site", reading.site), ("group", reading.group))
     )
+    if label in (site, group):
+        raise UserError(f"{first.origin}: the column {label!r} cannot be the label and also the site or the group.")
+    if len(train) > 1 and not site:
+        notes.append(f"The training files of {origin} are pooled. To make them sites, give them a column for --site.")
     parts = [_labelled(sheet, label, notes) for sheet in train + test]
     y, owners, groups = (_names(parts, name) if name else None for name in (label, site, group))
     assert y is not None
+    if len(fractions := [name for name in set(y) if re.fullmatch(r"-?\d*[.,]\d+", name)]) > FEW_VALUES:
+        raise UserError(
+            f"{first.origin}: {label!r} holds measurements, such as {min(fractions)}. The label must be a class."
+        )
     whole = Rows(np.arange(len(y)), y, owners, groups)
     cut = sum(len(sheet.rows) for sheet in parts[: len(train)])
     given = whole[np.arange(cut)], whole[np.arange(cut, len(y))] if test else None
@@ -59,7 +68,8 @@ def _read(origin: str, train: list[Sheet], test: list[Sheet], reading: Reading) 
     if group and len(shared := np.intersect1d(np.asarray(raw.train.group), np.asarray(raw.test.group))):
         raise UserError(f"{origin} has rows of the group {listed(shared)} in both its training and its test files.")
     rows, test_rows = np.asarray(raw.train.x), np.asarray(raw.test.x)
-    names = [name for name in sorted(first.columns, key=sheets.key) if name not in (label, site, group)]
+    every = {sheets.key(name): name for sheet in reversed(train) for name in sheet.columns}.values()
+    names = [name for name in sorted(every, key=sheets.key) if name not in (label, site, group)]
     described = _describe(parts, names, rows, codes, reading.table, raw.notes)
     x = np.concatenate([columns.encode(sheet, described, reading.table.decimal)[0] for sheet in parts])
     return replace(raw, train=replace(raw.train, x=x[rows]), test=replace(raw.test, x=x[test_rows]), columns=described)
@@ -77,7 +87,8 @@ def _label(sheet: Sheet, given: str | None) -> str:
 
 def _labelled(sheet: Sheet, label: str, notes: list[str]) -> Sheet:
     found = columns.texts(sheet.columns[sheet.find(label)])
-    known = np.array(found.names)[found.codes] != ""
+    known = np.array(found.names)[found.codes]
+    known = (known != "") & (known != "NA")
     if not known.any():
         raise UserError(f"{sheet.origin} has no value in its column {label!r}.")
     if not known.all():
@@ -129,13 +140,13 @@ def _describe(
 def _numbers(parts: list[Sheet], readers: Sequence[Numbers], name: str, rows: np.ndarray) -> np.ndarray | None:
     """None for a column of categories."""
     each = [reader.read(sheet.find(name)) for sheet, reader in zip(parts, readers, strict=True)]
-    values = np.concatenate(each)
+    values = np.concatenate(each)[rows]
     numbers, words = np.isfinite(values), np.isinf(values)
-    if words.any() and (words.sum() > numbers.sum() / 4 or len(np.unique(values[numbers])) <= FEW_VALUES):
+    if words.any() and (words.sum() > numbers.sum() or len(np.unique(values[numbers])) <= FEW_VALUES):
         return None
     for sheet, own in zip(parts, each, strict=True):
         columns.require_numbers(sheet, sheet.find(name), own, " If it holds categories, add it to table.categorical.")
-    return values[rows]
+    return values
 
 
 def _listed(sheet: Sheet, settings: TableSettings, key: str) -> set[str]:

@@ -114,7 +114,7 @@ def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
         owned = config.partition == "natural"
         data = with_feature_skew(data, parts, strength, owned, stream(config.seed, Purpose.FEATURES))
     data = suiting.for_model(data, config)
-    config = suiting.with_training(config, data, list(map(len, parts)))
+    config = suiting.with_training(config, data, len(parts))
     if config.alone and max(len(parts), len(data.classes)) > MOST_CLASSES:
         raise UserError(f"--alone takes at most {MOST_CLASSES} clients and classes. Use --method local.")
     shards = Shards(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))

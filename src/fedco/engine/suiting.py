@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from math import ceil, log2
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,12 @@ OWN_MODEL_SIDE = 224
 STEPS = {"table": 200, "frozen": 400, "folders": 1200, "pretrained": 150}
 """The steps that a client of mean size is to take in a run."""
 MOST_ALONE = 50
+TUNING_RATE = 3e-4
 
 
 def reading(config: Config) -> Reading:
-    found = Reading(config.label, config.site, config.group, config.table, config.partition == "natural")
+    sites = {"auto": config.partition == "natural" or None, "class": False, "site/class": True}[config.folders]
+    found = Reading(config.label, config.site, config.group, config.table, sites)
     if config.image_size or pretrained.is_named(config.model):
         side = config.image_size or pretrained.backbone(str(config.model)).side
         return found._replace(side=side, kept_side=side)
@@ -57,19 +58,23 @@ def with_partition(config: Config, data: Data) -> Config:
     return _with_defaults(config, {"partition": "natural"} if wanted else {})
 
 
-def with_training(config: Config, data: Data, sizes: list[int]) -> Config:
-    """`sizes` are the clients'. Arrays and public data sets keep the usual settings, so that studies compare."""
+def with_training(config: Config, data: Data, clients: int) -> Config:
+    """Arrays and public data sets keep the usual settings, so that studies compare."""
     found: dict[str, Any] = {"model": factory.default_for(data.input_shape)}
     if data.is_images and data.input_shape[1] == data.input_shape[2]:
         found["image_size"] = data.input_shape[1]
     tuning = pretrained.is_named(config.model) and not config.freeze
     if data.kind in STEPS or tuning:
-        found["batch_size"] = min(max(2 ** int(log2(max(median(sizes) / 8, 1))), 16), 64)
-        batches = ceil(np.mean(sizes) / _with_defaults(config, found).batch_size)
+        size = len(data.train.y) / clients  # which neither a seed nor a validation split changes
+        found["batch_size"] = min(max(2 ** int(log2(max(size / 8, 1))), 16), 64)
+        batches = ceil(size / _with_defaults(config, found).batch_size)
         steps = STEPS["pretrained" if tuning else "frozen" if config.freeze else data.kind]
         found["rounds"] = min(max(ceil(steps / (batches * config.epochs)), 5), 30)
-        found["alone"] = config.partition == "natural" and 1 < len(sizes) <= MOST_ALONE
+        found["alone"] = config.partition == "natural" and 1 < clients <= MOST_ALONE
         found["alone"] &= len(data.classes) <= MOST_CLASSES
+    if tuning:
+        found["optimizer"] = "adamw"  # whose steps do not depend on the scale of the pretrained weights
+        found |= {"lr": TUNING_RATE} if _with_defaults(config, found).optimizer == "adamw" else {}
     if data.kind == "table" and config.partition == "natural":
         # A table shows which site a row is from, so a site's mix of classes is worth learning, and not undoing.
         found["method"] = "fedavg"

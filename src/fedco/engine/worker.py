@@ -70,10 +70,12 @@ class Worker:
         self._example = self.batcher.plain(job.data.train.x, np.resize(job.shards.rows[:4], 4))
         model, head = self._build()
         norms = {name: layer for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
+        tracking = {name: layer.eps for name, layer in norms.items() if layer.track_running_stats and layer.training}
         offers = {
             "features": head is not None,
             "batchnorm": bool(norms),
-            "moments": any(layer.track_running_stats for layer in norms.values()),
+            "moments": bool(tracking),
+            "trained": any(layer.running_mean is not None and layer.running_mean.any() for layer in norms.values()),
             "sgd": config.optimizer == "sgd",
         }
         self.method, parts = registry.assemble(job.method, config, {need for need in offers if offers[need]}, note)
@@ -88,7 +90,6 @@ class Worker:
             self.config = self.config.model_copy(update={"precision": "fp32"})
         self.job = replace(job, config=self.config)
         self.layout = self.replica.binding.layout
-        tracking = {name: layer.eps for name, layer in norms.items() if layer.track_running_stats}
         self.anatomy = Anatomy(self.layout, head, tracking)
         self.initial = Weights(*(vector.to("cpu", copy=True) for vector in self.weights()))
         self.kept = self.method.keeps(self.layout, list(norms))

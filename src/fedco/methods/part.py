@@ -1,6 +1,6 @@
 """The hooks that a part may fill. Each has a default that does nothing, or what FedAvg does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, ClassVar, Concatenate, Literal
 
@@ -38,6 +38,8 @@ class Part(Settings):
     """Set on the two baselines that are no federation, and so send nothing."""
     costs: ClassVar[tuple[str, ...]] = ()
     """Settings that buy accuracy with time or bytes. Tuning leaves them alone."""
+    if_trained: ClassVar[Mapping[str, Any]] = {}
+    """Other defaults for a model whose BatchNorm layers come trained, unless the user gives a setting of the part."""
     stage: ClassVar[int] = 0
     """Finishing steps run from the lowest stage up."""
     replayable: ClassVar[bool] = True

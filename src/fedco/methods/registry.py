@@ -103,7 +103,7 @@ def assemble(
             note(f"{combination} runs without {kind.name}, which needs {lacking[0]}.")
             continue
         given = config.parts.get(kind.name, {})
-        part = validate(kind, {**given, **fixed}, kind.name)
+        part = validate(kind, {**given, **fixed} or (kind.if_trained if "trained" in offered else {}), kind.name)
         for key in [key for key in fixed if given.get(key, fixed[key]) != fixed[key]]:
             note(f"{kind.name}.{key} is {fixed[key]!r}, which the method fixes.")
         parts.append(part)

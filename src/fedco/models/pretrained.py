@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch import nn
 
 from fedco.errors import UserError, describe, extra, unknown
+from fedco.models.network import BatchNorm
 from fedco.seeds import unseen_draws
 
 SMALLEST = 128
@@ -41,9 +42,21 @@ def backbone(name: str) -> Backbone:
     return Backbone(tuple(mean), tuple(std), side, side if fixed else min(side, SMALLEST))
 
 
+class _KeepsStatistics(nn.Module):
+    """BatchNorm stays in eval mode. The statistics of a client's small, skewed batch would spoil the features."""
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.modules():
+            if isinstance(layer, BatchNorm):
+                layer.eval()
+        return self
+
+
 def build(name: str, classes: int, trained: bool = True) -> nn.Module:
     """With a new last layer, and under the `state_dict` keys of its library."""
     model: Any = deepcopy(_original(name, trained))
+    model.__class__ = type(type(model).__name__, (_KeepsStatistics, type(model)), {})
     if name.startswith("timm/"):
         model.reset_classifier(classes)
         return model

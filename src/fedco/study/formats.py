@@ -72,7 +72,7 @@ def as_csv(records: Iterable[dict[str, object]]) -> str:
     """Numbers stay numbers. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def guard(value: object) -> object:
-        if not isinstance(value, str):
+        if not isinstance(value, str) or re.fullmatch(r"-[0-9]+(\.[0-9]+)?", value):
             return value
         text = _one_line(value)
         return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -33,7 +33,7 @@ def read(source: Any, summary: Summary, decimal: str, note: Note) -> Inputs:
 
         if isinstance(items[0], Mapping) and not any(map(np.ndim, items[0].values())):
             source = {name: [record.get(name) for record in items] for name in dict.fromkeys(chain(*items))}
-        return _table(sheets.from_arrow(source, "The table"), summary, decimal, note)
+        return _table(sheets.from_arrow(source, "The table", _names(summary)), summary, decimal, note)
     if all(hasattr(item, "getbands") for item in items):
         from fedco.data.images import pixels
 
@@ -73,7 +73,7 @@ def _file(path: Path, summary: Summary, decimal: str, note: Note) -> Inputs:
 
         if suffix not in (*finding.TABLES, ".txt"):
             raise UserError(f"{path} is no table, and this model was trained on one.")
-        return _table(sheets.read(path, [column["name"] for column in summary["columns"]]), summary, decimal, note)
+        return _table(sheets.read(path, _names(summary), others=False), summary, decimal, note)
     if suffix == ".npz":
         raw = npz.read(path)
         return _array(np.asarray((raw.test or raw.train).x), summary, f"The samples of {path}")
@@ -83,6 +83,10 @@ def _file(path: Path, summary: Summary, decimal: str, note: Note) -> Inputs:
         files = parquet.images_of(path)
         return list(range(len(files))), _images(files, summary)
     raise UserError(f"This model was not trained on a table, and cannot read {path}. Give images, or an .npz.")
+
+
+def _names(summary: Summary) -> list[str]:
+    return [column["name"] for column in summary["columns"]]
 
 
 def _table(sheet: Any, summary: Summary, decimal: str, note: Note) -> Inputs:

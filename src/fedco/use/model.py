@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from fedco.accel import accelerate
+from fedco.config import TableSettings, validate
 from fedco.data.preparation import Preparation
 from fedco.engine import machine
 from fedco.engine.job import configure
@@ -50,7 +51,6 @@ class Model:
         if not run.summary:
             raise UserError(f"The run in {folder} has not finished, so it has no model. Use `fedco resume` first.")
         self.folder, self.summary, self.classes = folder, run.summary, list[str](run.summary["classes"])
-        self.decimal = str(run.config.get("table", {}).get("decimal", "auto"))
         shape, normalize = run.summary["input_shape"], run.summary["normalize"]
         white = 255 if run.summary["sample_type"] == "uint8" else 1
         self.preparation = Preparation(normalize["mean"], normalize["std"], white, shape[1:])
@@ -59,9 +59,7 @@ class Model:
         with unseen_draws():
             if pretrained.is_named(chosen):  # whose own weights need not be fetched
                 chosen = pretrained.build(chosen, len(self.classes), trained=False)
-            self.module, self._head = factory.build(
-                chosen, len(self.classes), torch.randn(2, *shape), config.projection
-            )
+            self.module, _ = factory.build(chosen, len(self.classes), torch.randn(2, *shape), config.projection)
         try:
             self.module.eval().load_state_dict(self.module.state_dict() | run.state_dict())
         except (OSError, SafetensorError, RuntimeError) as error:
@@ -70,10 +68,10 @@ class Model:
         if missing := [k for k, v in self.module.state_dict().items() if torch.is_tensor(v) and k not in stored]:
             raise UserError(f"{folder / MODEL} does not hold this model's weights. It lacks {missing[0]}.")
 
-    def predict(self, samples: object, listener: Listener | None = None) -> Predictions:
+    def predict(self, samples: object, listener: Listener | None = None, decimal: str = "auto") -> Predictions:
         """Of files, folders and tables by their paths, or of images, arrays, a data frame or a dict of columns."""
-        listener = listener or Listener()
-        names, blocks = inputs.read(samples, self.summary, self.decimal, listener.note)
+        listener, decimal = listener or Listener(), validate(TableSettings, {"decimal": decimal}).decimal
+        names, blocks = inputs.read(samples, self.summary, decimal, listener.note)
         listener.begin("Predicting", len(names))
         with machine.tuned(machine.cores()), unseen_draws():
             found = list(self._probabilities(blocks, len(names), listener))
