@@ -86,6 +86,17 @@ def test_fesa():
     assert level.grad == 0
 
 
+def test_fesas_weight_can_set_itself():
+    binding = Binding(nn.Sequential(nn.BatchNorm1d(2)))
+    holder = client([1, 1], {"layout": binding.layout}, start=binding.read())
+    mean = tensor([300.0, 400.0], requires_grad=True)
+    seen = batch(torch.zeros(1, 2), [0], moments={"0": (mean, torch.ones(2))})
+    penalty = part("fesa", share=0.1).penalty(seen, holder)
+    penalty.backward()
+    assert penalty.item() == approx(0.1 * log(2))
+    assert mean.grad.tolist() == approx([0.1 * log(2) / 500 * 0.6, 0.1 * log(2) / 500 * 0.8])
+
+
 def test_aca():
     models = {"own": answering(torch.eye(4)[[0, 0, 1, 1]]), "broadcast": answering(torch.eye(4)[[0, 0, 1, 3]])}
     # Two even classes of four: H = ln 2. Three predictions of four agree.

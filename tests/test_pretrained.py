@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from support import normed
 from torch.nn import functional
 
 import fedco
@@ -23,18 +24,18 @@ def clothes():
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_the_delivered_model_is_timms_own_and_gives_the_logged_accuracy(train, clothes, pretrained_weights, freeze):
-    settings = {"data": clothes, "model": NAME, "image_size": 64, "clients": 2, "partition": "iid", "method": "fedavg"}
-    result = train(**settings, freeze=freeze, rounds=10 if freeze else 2, batch_size=16)
+    settings = {"data": clothes, "model": NAME, "image_size": 64, "clients": 2, "partition": "iid"}
+    result = train(**settings, freeze=freeze, rounds=10 if freeze else 1, batch_size=16)
     model = timm.create_model("resnet18.a1_in1k", num_classes=3).eval()
     model.load_state_dict(result.state_dict())
     mean, std = (torch.tensor(model.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
     x = functional.interpolate(torch.tensor(clothes["x_test"])[:, None] / 255, 64, mode="bilinear")
     with torch.no_grad():
         expected = model((x - mean) / std).softmax(1).numpy()
-    assert (expected.argmax(1) == clothes["y_test"]).mean() == result.test_accuracy > (0.8 if freeze else 0.4)
+    assert (expected.argmax(1) == clothes["y_test"]).mean() == result.test_accuracy > 0.8
     np.testing.assert_allclose(fedco.load(result.folder).predict(clothes["x_test"]).probabilities, expected, atol=1e-4)
     moved = [name for name, value in result.state_dict().items() if not value.equal(pretrained_weights[name])]
-    assert moved == ["fc.bias", "fc.weight"] if freeze else len(moved) == len(pretrained_weights)
+    assert set(moved) == ({"fc.bias", "fc.weight"} if freeze else dict(model.named_parameters()).keys())
 
 
 def test_features_are_computed_once(train, clothes, pretrained_weights, monkeypatch):
@@ -75,3 +76,11 @@ def test_torchvisions_weights_come_from_its_cache_and_are_only_tensors(tmp_path,
 def test_mistakes_are_named_before_any_download(train, clothes, settings, cause):
     with pytest.raises(fedco.UserError, match=cause):
         train(data=clothes, **settings)
+
+
+def test_fesa_sets_its_own_weight_for_a_model_that_comes_trained(train, vectors):
+    trained = normed(4)
+    trained[1].running_mean += 1e4
+    assert train(data=vectors, model=trained).metrics[0]["train_loss"] < 5
+    assert train(data=vectors, model=trained, fesa={"weight": 0.005}, lr=1e-6).metrics[0]["train_loss"] > 100
+    assert train(data=vectors, model=normed).config["fesa"] == {"weight": 0.005, "share": 0}

@@ -15,10 +15,10 @@ from fedco.errors import UserError
 from fedco.models import factory, pretrained
 
 OWN_MODEL_SIDE = 224
-STEPS = {"table": 200, "frozen": 400, "folders": 1200, "pretrained": 150}
+STEPS = {"table": 200, "frozen": 400, "folders": 1200, "pretrained": 100}
 """The steps that a client of mean size is to take in a run."""
 MOST_ALONE = 50
-TUNING_RATE = 3e-4
+TUNING_RATE = 1e-4
 
 
 def reading(config: Config) -> Reading:
@@ -73,7 +73,8 @@ def with_training(config: Config, data: Data, clients: int) -> Config:
         found["alone"] = config.partition == "natural" and 1 < clients <= MOST_ALONE
         found["alone"] &= len(data.classes) <= MOST_CLASSES
     if tuning:
-        found["optimizer"] = "adamw"  # whose steps do not depend on the scale of the pretrained weights
+        # Adam's steps suit weights of any scale. Those that spare the features are too small for a new last layer.
+        found |= {"optimizer": "adamw", "method": "prior+discriminant"}
         found |= {"lr": TUNING_RATE} if _with_defaults(config, found).optimizer == "adamw" else {}
     if data.kind == "table" and config.partition == "natural":
         # A table shows which site a row is from, so a site's mix of classes is worth learning, and not undoing.

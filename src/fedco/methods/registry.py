@@ -51,7 +51,7 @@ COMBINATIONS: dict[str, dict[str, dict[str, Any]]] = {
 MethodSource = str | Part | type[Part] | Sequence[str | Part | type[Part]]
 
 _LACKS = {
-    "moments": "BatchNorm layers with running statistics, and the model has none",
+    "moments": "BatchNorm layers that train their running statistics, and the model has none",
     "batchnorm": "BatchNorm layers, and the model has none",
     "features": "a model that ends in a linear layer, and this one does not",
     "sgd": "--optimizer sgd, from whose steps its equation is derived",
