@@ -20,7 +20,7 @@ def decode(parts: list[Encoded], form: Form, folder: Path, origin: str, listener
     """The training and the test images."""
 
     def see(image: Image.Image) -> None:
-        if form.channels == 1 and images.look(image).colour:
+        if form.channels == 1 and images.in_colour(image):
             raise _Colour
 
     def blocks(files: Encoded) -> Iterator[np.ndarray]:

@@ -42,7 +42,7 @@ class ImageFolders:
         y, owners = (
             np.repeat(names, counts) for names in (classes, labels.unified([p.levels[0] for p in used], counts))
         )
-        x, rows = Encoded(np.array(self.files, object), lambda path: Path(path).read_bytes(), str), sum(counts[:cut])
+        x, rows = Encoded.of_files(self.files), sum(counts[:cut])
         train = Rows(x[:rows], y[:rows], owners[:rows] if self.sites else None, self._groups(len(set(classes))))
         test = Rows(x[rows:], y[rows:], owners[rows:] if self._test_sites else None) if self._test else None
         return Raw(str(self._tree.root), train, test, notes=self._notes + self._unused(used), kind="folders")

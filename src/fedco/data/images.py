@@ -29,9 +29,24 @@ def survey(files: Encoded) -> list[Look]:
 
 
 def look(image: Image.Image) -> Look:
-    turned = image.getexif().get(0x0112, 1) > 4
-    height, width = image.size if turned else image.size[::-1]
-    return Look(height, width, image.mode.partition(";")[0] not in _GREY, image.mode[0] in "IF")
+    height, width = image.size if _orientation(image) > 4 else image.size[::-1]
+    return Look(height, width, in_colour(image), _is_deep(image))
+
+
+def in_colour(image: Image.Image) -> bool:
+    return image.mode.partition(";")[0] not in _GREY
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in "IF"
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "PNG":  # whose tags may follow its pixels. Looking in none takes a fifth of a small one's time.
+        image.load()
+        if not image.info:
+            return 1
+    return int(image.getexif().get(0x0112, 1))
 
 
 def decoded(files: Encoded, form: Form, see: Callable[[Image.Image], object] = id) -> Iterator[np.ndarray]:
@@ -61,14 +76,11 @@ def decoded(files: Encoded, form: Form, see: Callable[[Image.Image], object] = i
 
 def pixels(image: Image.Image, form: Form | None = None) -> np.ndarray:
     """H×W×C, upright and on white where it was transparent. Without a `form`, in the image's own."""
-    if image.width * image.height > MAX_FILE_PIXELS:
-        raise ValueError(f"it has {image.height}×{image.width} pixels, and the limit is {MAX_FILE_PIXELS:,}")
-    own = look(image)
-    form = form or Form(own.height, own.width, 3 if own.colour else 1, own.deep)
-    if image.getexif():
+    if _orientation(image) != 1:
         image = ImageOps.exif_transpose(image)
-    white = 255
-    if own.deep:
+    deep, white = _is_deep(image), 255
+    form = form or Form(image.height, image.width, 3 if in_colour(image) else 1, deep)
+    if deep:
         white = 1 if image.mode == "F" else 65535
         image = Image.fromarray(np.asarray(image, np.float32))
     else:
@@ -78,11 +90,11 @@ def pixels(image: Image.Image, form: Form | None = None) -> np.ndarray:
     if image.size != (form.width, form.height):
         image = image.resize((form.width, form.height), Image.Resampling.BILINEAR)
     values = np.atleast_3d(np.asarray(image))
-    if own.deep and not np.isfinite(values).all():
+    if deep and not np.isfinite(values).all():
         raise ValueError("it has a pixel that is no number")
     if form.deep:
         values = values / np.float32(white)
-    elif own.deep:
+    elif deep:
         values = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
     return values if values.shape[2] == form.channels else values.repeat(3, 2)
 
@@ -90,6 +102,8 @@ def pixels(image: Image.Image, form: Form | None = None) -> np.ndarray:
 def _using[T](files: Encoded, key: Any, use: Callable[[Image.Image], T]) -> T:
     try:
         with Image.open(io.BytesIO(files.content(key)), formats=FORMATS) as image:
+            if image.width * image.height > MAX_FILE_PIXELS:
+                raise ValueError(f"it has {image.height}×{image.width} pixels, and the limit is {MAX_FILE_PIXELS:,}")
             return use(image)
     except Image.UnidentifiedImageError:
         reason = f"it is none of {', '.join(FORMATS)}"

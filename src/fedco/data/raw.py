@@ -40,11 +40,20 @@ class Encoded:
     where: Callable[[Any], str]
     """Names a key's image in a message."""
 
+    @classmethod
+    def of_files(cls, paths: list[str]) -> "Encoded":
+        return cls(np.array(paths, object), _content, str)
+
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Encoded":
         return replace(self, keys=self.keys[rows])
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123, since a Path takes as long to make as the file to read
+        return file.read()
 
 
 @dataclass(frozen=True)

@@ -46,15 +46,18 @@ def statistics(x: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and standard deviation of each channel or column. A constant one gets a deviation of 1."""
     width = x.shape[-1]
     count = x.size // width
-    mean = np.zeros(width)
-    for chunk in _chunks(x):
-        mean += chunk.sum(axis=0, dtype=np.float64).reshape(-1, width).sum(axis=0)
-    mean /= count
-    centre, squares = np.broadcast_to(mean, x.shape[1:]).copy(), np.zeros(width)
-    for chunk in _chunks(x):
-        squares += np.square(chunk - centre).sum(axis=0).reshape(-1, width).sum(axis=0)
-    full_scale = 255 if x.dtype == np.uint8 else 1
-    mean, std = mean / full_scale, np.sqrt(squares / count) / full_scale
+
+    def total(values: np.ndarray, kind: type) -> np.ndarray:
+        return values.sum(axis=0, dtype=kind).reshape(-1, width).sum(axis=0, dtype=np.float64)
+
+    if x.dtype == np.uint8:  # whose sums are exact, and several times as quick
+        sums = sum(np.stack([total(c, np.uint32), total(np.square(c, dtype=np.uint16), np.uint64)]) for c in _chunks(x))
+        mean, square = np.divide(sums, count)
+        mean, std = mean / 255, np.sqrt((square - mean * mean).clip(0)) / 255
+    else:
+        mean = sum((total(chunk, np.float64) for chunk in _chunks(x)), np.zeros(width)) / count
+        centre = np.broadcast_to(mean, x.shape[1:]).copy()
+        std = np.sqrt(sum(total(np.square(chunk - centre), np.float64) for chunk in _chunks(x)) / count)
     # What is left of a constant is the rounding of its mean. The floor keeps 1 / std within float32.
     std[std <= np.maximum(1e-11 * np.abs(mean), 1e-37)] = 1
     return tuple(mean.tolist()), tuple(std.tolist())

@@ -47,7 +47,7 @@ def _paths(paths: list[Path], summary: Summary, decimal: str, note: Note) -> Inp
         path.stat()
     files = [file for path in paths for file in _within(path, summary)]
     if not summary["columns"] and not any(file.lower().endswith((".npz", ".npy", *finding.TABLES)) for file in files):
-        return files, _images(Encoded(np.array(files, object), lambda file: Path(file).read_bytes(), str), summary)
+        return files, _images(Encoded.of_files(files), summary)
     parts = [_file(Path(file), summary, decimal, note) for file in files]
     names = [
         f"{file}:{name}" if len(files) > 1 else name
