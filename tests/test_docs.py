@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from fedco.cli.main import app
 from fedco.config import Config, setting_names
+from fedco.data import sources
 from fedco.methods.registry import PARTS
 
 ROOT = Path(__file__).parents[1]
@@ -38,6 +39,8 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
         request.getfixturevalue("pretrained_weights")
     monkeypatch.chdir(tmp_path)
     make_files()
+    np.savez("few.npz", **{key: array[:: 10 if "_" in key else 1] for key, array in np.load(sources.SAMPLE).items()})
+    monkeypatch.setattr(sources, "SAMPLE", tmp_path / "few.npz")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("fedco.engine.machine.cores", lambda: 1)
     names = {}

@@ -13,7 +13,7 @@ def test_a_run_ends_with_its_page(train, vectors):
     result = train(data=vectors, method="aca", clients=3, report=True)
     page = result.folder / "report.html"
     assert f"{result.test_accuracy:.2%} after round 2 of 2" in words(page.read_text())
-    assert len(figures(page)) == 12 and not (result.folder / "figures").exists()
+    assert len(figures(page)) == 13 and not (result.folder / "figures").exists()
 
 
 def test_a_failure_to_draw_does_not_cost_the_result(train, vectors, monkeypatch):
