@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedco.data.sheets import THREE_PLACES, Sheet, mask
+from fedco.data.pages import THREE_PLACES
+from fedco.data.sheets import Sheet, mask
 from fedco.errors import UserError
 
 UNKNOWN = ("?", "n/a", "#n/a", "nan", "null", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")

@@ -1,13 +1,11 @@
 """A table from any of its file formats, as columns of text under their names."""
 
 import csv
-import io
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedco.data import labels, layout, parquet
+from fedco.data.pages import THREE_PLACES, Page, pages_of
 from fedco.data.raw import listed
 from fedco.errors import UserError, unknown
 
 MAX_FILE = 2 << 30
 HEADER_WITHIN = 50
 """The rows in which the header is looked for."""
-THREE_PLACES = r"^([+-]?[1-9]\d{0,2}\.\d{3})$"
-"""Could be thousands. A cell that its file holds as a number gets a fourth place."""
 _CHUNK = 1 << 18
 
 
@@ -75,7 +72,7 @@ def read(path: Path, wanted: Collection[str], others: bool = True) -> Sheet:
     if path.name.lower().endswith(layout.PARQUET):
         with parquet.opened(path) as file:
             return from_arrow(file.read(), str(path), None if others else wanted)
-    pages = list((_workbook if path.name.lower().endswith(layout.WORKBOOKS) else _text)(path))
+    pages = pages_of(path)
     if not (headers := [header for page in pages if (header := _header(page, set(map(key, wanted))))]):
         raise UserError(f"{path} is empty.")
     best = max(headers, key=lambda header: (header.found, len(header.keys)))
@@ -119,23 +116,15 @@ def from_arrow(source: Any, origin: str, wanted: Collection[str] | None = None) 
 Grid = list[pa.Array]
 
 
-class _Page(NamedTuple):
-    """One way to see a file as rows: a workbook's sheet, or text under one separator."""
-
-    origin: str
-    rows: Callable[[], Iterator[Sequence[str]]]
-    semicolons: bool = False
-
-
 class _Header(NamedTuple):
-    page: _Page
+    page: Page
     row: int
     keys: set[str]
     found: int
     """How many of them are wanted."""
 
 
-def _header(page: _Page, wanted: set[str]) -> _Header | None:
+def _header(page: Page, wanted: set[str]) -> _Header | None:
     best = None
     with suppress(csv.Error):  # which the page that is chosen raises again when it is read
         for index, row in enumerate(islice(page.rows(), HEADER_WITHIN)):
@@ -145,39 +134,6 @@ def _header(page: _Page, wanted: set[str]) -> _Header | None:
             if keys and (not best or (own.found, len(keys)) >= (best.found, 2 * len(best.keys))):
                 best = own
     return best
-
-
-def _text(path: Path) -> list[_Page]:
-    from charset_normalizer import from_bytes
-
-    if (found := from_bytes(path.read_bytes(), threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()) is None:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
-    content = str(found).encode()
-
-    def rows(separator: str) -> Iterator[list[str]]:
-        lines = io.TextIOWrapper(io.BytesIO(content), "utf-8")
-        return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-
-    return [_Page(str(path), partial(rows, separator), separator == ";") for separator in ",;\t|"]
-
-
-def _workbook(path: Path) -> Iterator[_Page]:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    def spelt(number: float) -> str:
-        return str(int(number)) if number.is_integer() else re.sub(THREE_PLACES, r"\g<1>0", str(number))
-
-    def rows(sheet: Any) -> Iterator[list[str]]:
-        for row in sheet.iter_rows() if sheet.height else ():
-            yield [spelt(cell) if isinstance(cell, float) else str(cell) for cell in row]
-
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            for name in book.sheet_names:
-                origin = f"{path}, sheet {name!r}" if len(book.sheet_names) > 1 else str(path)
-                yield _Page(origin, partial(rows, book.get_sheet_by_name(name, load_merged_cells=False)))
-    except CalamineError as error:
-        raise UserError(f"Cannot read {path} as a workbook: {error}.") from None
 
 
 def _columns(rows: Iterator[Sequence[str]], width: int, origin: str) -> Grid:
@@ -220,7 +176,7 @@ def _sheet(origin: str, header: Sequence[str], grid: Grid, semicolons: bool, kee
         raise UserError(f"{origin} has no rows under its header, {listed(columns)}.")
     last, notes = max(index for index, name in enumerate(header) if name), []
     for index, cells in enumerate(grid):
-        if not header[index] and (stray := mask(cells.is_valid())[rows]).any():
+        if not header[index] and (stray := mask(cells.is_valid()) & rows).any():
             if index > last:
                 raise UserError(
                     f"{origin}, row {stray.argmax() + 1} under the header, has more cells than the header has names. "

@@ -52,7 +52,7 @@ def _read(origin: str, train: list[Sheet], test: list[Sheet], reading: Reading) 
     parts = [_labelled(sheet, label, notes) for sheet in train + test]
     y, owners, groups = (_names(parts, name) if name else None for name in (label, site, group))
     assert y is not None
-    if len(fractions := [name for name in set(y) if re.fullmatch(r"-?\d*[.,]\d+", name)]) > FEW_VALUES:
+    if len(fractions := [name for name in np.unique(y).tolist() if re.fullmatch(r"-?\d*[.,]\d+", name)]) > FEW_VALUES:
         raise UserError(
             f"{first.origin}: {label!r} holds measurements, such as {min(fractions)}. The label must be a class."
         )
@@ -61,7 +61,7 @@ def _read(origin: str, train: list[Sheet], test: list[Sheet], reading: Reading) 
     given = whole[np.arange(cut)], whole[np.arange(cut, len(y))] if test else None
     raw = with_test(Raw(origin, *given, notes=notes, kind="table"))
     assert raw.test
-    classes, codes, counts = np.unique(raw.train.y.astype(str), return_inverse=True, return_counts=True)
+    classes, codes, counts = np.unique(raw.train.y, return_inverse=True, return_counts=True)
     require_two(classes.tolist(), origin)
     if (counts == 1).any():
         raw.notes.append(f"One training row alone has the class {listed(classes[counts == 1])}. Is it misspelt?")
@@ -87,8 +87,7 @@ def _label(sheet: Sheet, given: str | None) -> str:
 
 def _labelled(sheet: Sheet, label: str, notes: list[str]) -> Sheet:
     found = columns.texts(sheet.columns[sheet.find(label)])
-    known = np.array(found.names)[found.codes]
-    known = (known != "") & (known != "NA")
+    known = np.array([name not in ("", "NA") for name in found.names])[found.codes]
     if not known.any():
         raise UserError(f"{sheet.origin} has no value in its column {label!r}.")
     if not known.all():
@@ -103,7 +102,7 @@ def _names(parts: list[Sheet], name: str) -> np.ndarray:
         if "" in (own := columns.texts(sheet.columns[sheet.find(name)])).names:
             row = int((own.codes == own.names.index("")).argmax())
             raise UserError(f"{sheet.where(name, row)}, has no value. Fill it in, or remove the row.")
-    return np.array(labels.unified(found.names, np.bincount(found.codes)), object)[found.codes]
+    return np.array(labels.unified(found.names, np.bincount(found.codes)))[found.codes]
 
 
 def _describe(
