@@ -51,9 +51,9 @@ def _in_folder(found: tree.Tree, reading: Reading) -> Found:
         [path for path in map(Path, found.paths(found.ending_in(suffixes))) if not _is_scratch(path.relative_to(root))]
         for suffixes in (layout.PARQUET, layout.TEXT + layout.WORKBOOKS)
     )
-    images = found.paths(found.ending_in(folders.SUFFIXES))
+    images = found.ending_in(folders.SUFFIXES)
     # Images often come with a table about them, and a table with a few figures.
-    if parquet and sum(map(os.path.getsize, parquet)) > sum(map(os.path.getsize, images)):
+    if parquet and sum(map(os.path.getsize, parquet)) > sum(map(os.path.getsize, found.paths(images))):
         return _in_columns(root, layout.find(root, parquet), reading)
     if sheets and (reading.label or not images):
         return _in_columns(root, layout.find(root, sheets), reading)

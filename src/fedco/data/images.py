@@ -54,9 +54,8 @@ def decoded(files: Encoded, form: Form, see: Callable[[Image.Image], object] = i
 
     def one(image: Image.Image) -> np.ndarray:
         see(image)
-        image.draft(
-            None, (2 * max(form.height, form.width),) * 2
-        )  # a JPEG decodes far sooner at a fraction of its size
+        # A JPEG decodes far sooner at a fraction of its size.
+        image.draft(None, (2 * max(form.height, form.width),) * 2)
         return pixels(image, form)
 
     def block(start: int) -> np.ndarray:

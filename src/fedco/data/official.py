@@ -47,14 +47,8 @@ def read(origin: str, files: list[Path]) -> Raw:
         members = _members(files)
         # Where a file is there twice, packed and unpacked, either will do.
         by_name = {PurePosixPath(path).name.replace(".idx", "-idx").removesuffix(".gz"): path for path in members}
-        if (
-            len(
-                homes := {
-                    PurePosixPath(path).parent for path in members if re.fullmatch(_MARK, PurePosixPath(path).name)
-                }
-            )
-            != 1
-        ):
+        homes = {path.parent for path in map(PurePosixPath, members) if re.fullmatch(_MARK, path.name)}
+        if len(homes) != 1:
             found = f"several data sets, in {listed(sorted(homes))}" if homes else "no CIFAR, MNIST or Tiny-ImageNet"
             raise UserError(f"{origin} holds {found}. Give --data one of those, and unpack any other archive first.")
         if "val_annotations.txt" in by_name:

@@ -55,14 +55,13 @@ def _cells(grid: Grid, listener: Listener) -> Iterator[Entry]:
         loaded = sources.load(grid.objects["data"], listener, suiting.reading(config))
         if loaded.kind != "table":  # whose settings may be swept
             grid.objects["data"] = loaded
-    first = jobs.plan(*grid.configure(plan.baseline, plan.seeds[0], grid.points()[0]), listener).config
-    listener = Listener()  # the data's notes and progress are wanted once
-    # What suits the first cell's data holds for all, or a sweep would change more than its own setting.
-    suited = first.model_fields_set - {*plan.settings, *plan.sweep}
-    plan.settings |= {key: getattr(first, key) for key in ("batch_size", "rounds") if key in suited}
     for seed in plan.seeds:
         for point in grid.points():
             job = jobs.plan(*grid.configure(plan.baseline, seed, point), listener)
+            listener = Listener()  # the data's notes and progress are wanted once
+            # What suits the first cell's data holds for all, or a sweep would change more than its own setting.
+            suited = job.config.model_fields_set - {*plan.settings, *plan.sweep}
+            plan.settings |= {key: getattr(job.config, key) for key in ("batch_size", "rounds") if key in suited}
             shared = {key: value for key, value in flatten(job.config).items() if key not in _NO_EFFECT}
             shared["data"] = job.data.fingerprint
             for method in plan.methods:

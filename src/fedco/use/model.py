@@ -61,10 +61,10 @@ class Model:
                 chosen = pretrained.build(chosen, len(self.classes), trained=False)
             self.module, _ = factory.build(chosen, len(self.classes), torch.randn(2, *shape), config.projection)
         try:
-            self.module.eval().load_state_dict(self.module.state_dict() | run.state_dict())
+            stored = run.state_dict()
+            self.module.eval().load_state_dict(self.module.state_dict() | stored)
         except (OSError, SafetensorError, RuntimeError) as error:
             raise UserError(f"{folder / MODEL} does not hold this model's weights. {str(error)[:300]}") from None
-        stored = run.state_dict().keys()
         if missing := [k for k, v in self.module.state_dict().items() if torch.is_tensor(v) and k not in stored]:
             raise UserError(f"{folder / MODEL} does not hold this model's weights. It lacks {missing[0]}.")
 
