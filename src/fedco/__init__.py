@@ -7,7 +7,7 @@ from fedco.errors import Diverged, FedcoError, RunError, UserError
 
 if TYPE_CHECKING:
     from fedco import report as report
-    from fedco.api import Comparison, Model, Result, compare, load, partition, reproduce, resume, run
+    from fedco.api import Comparison, Model, Result, compare, join, load, partition, reproduce, resume, run, serve
 
 __all__ = [
     "Comparison",
@@ -18,11 +18,13 @@ __all__ = [
     "RunError",
     "UserError",
     "compare",
+    "join",
     "load",
     "partition",
     "reproduce",
     "resume",
     "run",
+    "serve",
 ]
 
 

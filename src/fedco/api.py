@@ -1,22 +1,25 @@
 """The verbs of the command line, for Python."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedco import userfile
 from fedco.callbacks import Callback
-from fedco.config import read_toml, validate
-from fedco.display import Display
+from fedco.config import merge, read_toml, validate
+from fedco.data import sources
+from fedco.display import Display, ask_consent
+from fedco.engine.census import Census
 from fedco.engine.folder import next_free
-from fedco.engine.job import configure, plan
-from fedco.errors import UserError, describe
+from fedco.engine.job import check, configure, plan
+from fedco.errors import UserError, describe, extra
 from fedco.events import Listener
 from fedco.models.factory import ModelSource
-from fedco.records import REPORT, Result
-from fedco.runner import CHANGEABLE, RESUMABLE, describe_split, execute
+from fedco.records import FEDERATION, REPORT, SITE, Result
+from fedco.runner import CHANGEABLE, RESUMABLE, execute
 from fedco.study import forecast, running
 from fedco.study.grid import Grid, Methods, Options, Request
 from fedco.study.reproduction import Reproduction
@@ -47,8 +50,7 @@ def run(
     """
     checked, objects = configure(read_toml(Path(config)) if config else {}, settings)
     with listening(progress) as listener:
-        folder = None if out is None else Path(out).expanduser()
-        result = execute(checked, objects, folder, listener, fresh=True, on_round=on_round)
+        result = execute(checked, objects, _path(out), listener, fresh=True, on_round=on_round)
         return _reported(result, report, listener)
 
 
@@ -62,13 +64,17 @@ def resume(
 ) -> Result:
     """Go on from a run's checkpoint, to the bytes that it would have reached unbroken.
 
-    `settings` may raise `rounds`, and change `workers`, `eval_every`, `device`, `precision`, `alone` and `tensorboard`.
+    `settings` may raise `rounds`, and change `eval_every`, `precision`, `alone`, `tensorboard` and where it runs.
     Data, a model or a method that was a Python object must be passed again.
     """
     if Comparison.holds(Path(folder).expanduser()):
         return compare(out=folder, progress=progress, report=report, **settings)  # type: ignore[return-value]
     if fixed := [key for key, value in settings.items() if key not in RESUMABLE and value is not None]:
         raise UserError(f"A run cannot change its {fixed[0]}. It can change: {', '.join(CHANGEABLE)}.")
+    if (Path(folder).expanduser() / FEDERATION).exists():
+        return serve(out=folder, progress=progress, report=report, on_round=on_round, **settings)
+    if (Path(folder).expanduser() / SITE).exists():
+        raise UserError(f"{folder} is a site's folder. The same `fedco join` again goes on with it.")
     result = Result.read(Path(folder).expanduser())
     with listening(progress) as listener:
         more = any(settings.get(key) and not result.config.get(key) for key in ("alone", "tensorboard"))
@@ -79,6 +85,58 @@ def resume(
                 *configure(result.config, settings), result.folder, listener, fresh=False, on_round=on_round
             )
         return _reported(result, report, listener)
+
+
+def serve(
+    config: Location | None = None,
+    *,
+    federation: Location | None = None,
+    listen: str | None = None,
+    out: Location | None = None,
+    progress: bool | Listener = True,
+    report: bool = True,
+    on_round: Callback | None = None,
+    **settings: Any,
+) -> Result:
+    """Coordinate a run over the sites that the folder `federation` has admitted. If `out` holds one, go on with it.
+
+    `settings` are those of `run`, with `deadline` and `quorum`. Those of the data and its split are not used.
+    """
+    coordinator = extra("fedco.sites.coordinator", "sites")
+    layers = [read_toml(Path(config)) if config else {}, settings]
+    with listening(progress) as listener:
+        result = coordinator.serve(layers, _path(federation), listen, _path(out), listener, on_round)
+        return _reported(result, report, listener)
+
+
+def join(
+    address: str,
+    *,
+    certificate: Location,
+    data: object,
+    key: Location | None = None,
+    code: Sequence[str] = (),
+    out: Location | None = None,
+    yes: bool = False,
+    device: str | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    decimal: str | None = None,
+    progress: bool | Listener = True,
+) -> Result:
+    """Take part in the run at `address` as a site, and return its folder once the final model is there.
+
+    It shows what it will send and asks, unless `yes`. `code` names this site's copies of the run's own model and parts.
+    """
+    member = extra("fedco.sites.member", "sites")
+    settings = merge({"device": device, "precision": precision, "engine.threads": threads, "table.decimal": decimal})
+    check(configure(settings)[0])
+    source = sources.locate(fspath(data)) if isinstance(data, str | PathLike) else data
+    files = [userfile.absolute(name) for name in ([code] if isinstance(code, str) else code)]
+    credentials = member.Credentials.read(Path(certificate).expanduser(), _path(key))
+    with listening(progress, bar=False) as listener:
+        site = member.Site(credentials, source, files, settings, _path(out), listener.note if yes else ask_consent)
+        return member.join(address, site, listener)
 
 
 def load(folder: Location, *, model: ModelSource | None = None) -> Model:
@@ -111,7 +169,7 @@ def compare(
     options = validate(Options, {"seeds": seeds, "target": target, "tune": tune})
     request = Request(methods, [read_toml(Path(config)) if config else {}, settings], sweep or {}, baseline, options)
     with listening(progress) as listener:
-        comparison = running.compare(request, None if out is None else Path(out).expanduser(), listener)
+        comparison = running.compare(request, _path(out), listener)
         if report:
             _draw(comparison.folder, listener, pdf=True)
         return comparison
@@ -134,7 +192,7 @@ def reproduce(
 
     "heatmaps" returns the path of its page. A dry run says how long the experiment would take, and returns nothing.
     """
-    folder, options = None if out is None else Path(out).expanduser(), validate(Options, {"seeds": seeds})
+    folder, options = _path(out), validate(Options, {"seeds": seeds})
     with listening(progress) as listener:
         chosen = Reproduction.of(name, scale, settings.get("data"), listener)
         if not chosen.experiment.methods:
@@ -149,7 +207,8 @@ def reproduce(
 
         request = Request(methods or chosen.experiment.methods, [chosen.settings, settings], options=options)
         if dry_run:
-            checked(running.prepare(request, folder, listener))
+            with running.prepared(request, folder, listener) as grid:
+                checked(grid)
             return None
         comparison = running.compare(request, folder, listener, checked)
         if report:
@@ -165,7 +224,7 @@ def partition(
 
     with listening(progress) as listener:
         job = plan(*configure(read_toml(Path(config)) if config else {}, settings), listener)
-    split = describe_split(job)
+    split = Census.of(job).describe()
     if out is not None:
         deciding = {"data", "partition", "clients", "alpha", "validation", "seed", "split"}
         write_partition(split, out, job.config.model_dump(include=deciding))
@@ -173,12 +232,16 @@ def partition(
 
 
 @contextmanager
-def listening(progress: bool | Listener) -> Iterator[Listener]:
+def listening(progress: bool | Listener, bar: bool = True) -> Iterator[Listener]:
     if progress is True:
-        with Display() as display:
+        with Display(bar) as display:
             yield display
     else:
         yield progress or Listener()
+
+
+def _path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location).expanduser()
 
 
 def _reported(result: Result, report: bool, listener: Listener) -> Result:

@@ -11,9 +11,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from fedco.errors import UserError, unknown
 
 MAX_CLIENTS = 1_000_000
+MAX_SITES = 200
 MAX_CONFIG_BYTES = 1 << 20
 FROM_PYTHON = "<python>"
 """Stands for data or a model that was passed as an object, which a file cannot record."""
+AT_SITES = "<sites>"
+"""Stands for the data of a real federation, which no one machine has."""
+PLACEMENT = ("workers", "device", "executor", "ray_address", "deadline", "quorum")
+"""Settings that say where a run takes place, and may change while it lasts."""
 
 
 class Settings(BaseModel):
@@ -85,7 +90,10 @@ class Config(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     workers: int | None = Field(None, ge=1, le=1024)
-    executor: Literal["local"] = "local"
+    executor: Literal["local", "ray"] = "local"
+    ray_address: str | None = Field(None, min_length=1)
+    deadline: float | None = Field(None, gt=0, le=30 * 86400)
+    quorum: int | None = Field(None, ge=1)
     split: SplitSettings = SplitSettings()
     table: TableSettings = TableSettings()
     engine: EngineSettings = EngineSettings()
@@ -153,6 +161,8 @@ def build(settings: Mapping[str, Any], parts: Mapping[str, type[Settings]]) -> C
             values.setdefault(section, {})[inner] = value
         else:
             values[key] = value
+    if "ray_address" in values:
+        values.setdefault("executor", "ray")
     others = [name for section, kind in parts.items() for name in setting_names(kind, section)]
     if "parts" in values:
         raise UserError(unknown("setting", "parts", others))

@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from fedco.errors import UserError
 from fedco.events import Listener
 
 QUIET_SECONDS = 30
@@ -20,10 +21,20 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
+def ask_consent(text: str) -> None:
+    print(printable(text), flush=True)
+    try:
+        answer = input("Go ahead? [y/N] ")
+    except EOFError:
+        raise UserError("Nobody can answer here. Read the above, and add --yes to agree to it.") from None
+    if answer.strip().lower() not in ("y", "yes"):
+        raise UserError("The operator did not agree, so that is not sent.")
+
+
 class Display(Listener):
-    def __init__(self) -> None:
+    def __init__(self, bar: bool = True) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._live = bar and self._console.is_terminal and not self._console.is_dumb_terminal
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
         self._bar = Progress(
             *columns, TextColumn("{task.fields[left]}"), console=self._console, transient=True, refresh_per_second=4

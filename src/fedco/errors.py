@@ -24,6 +24,10 @@ class RunError(FedcoError, RuntimeError):
     """The run stopped part of the way, and its last checkpoint stands."""
 
 
+class WorkerLost(RunError):
+    """A process died, and its work may be done again by another."""
+
+
 class Diverged(RunError):
     """Training produced numbers that are not finite, or too large to sum."""
 

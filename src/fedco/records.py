@@ -21,6 +21,8 @@ MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 STATES = "client-state"
 REPORT = "report.html"
+FEDERATION = "federation.json"
+SITE = "site.json"
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,22 +6,23 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedco.callbacks import Callback, tensorboard
-from fedco.config import FROM_PYTHON, Config, merge
+from fedco.config import AT_SITES, FROM_PYTHON, PLACEMENT, Config, merge
 from fedco.data.raw import by, listed
 from fedco.engine import machine
+from fedco.engine.census import Census
 from fedco.engine.folder import RunFolder, next_free
 from fedco.engine.job import Job, plan
 from fedco.engine.rounds import Federation
-from fedco.engine.worker import Worker
+from fedco.engine.worker import Executor, Worker
 from fedco.errors import Diverged, RunError, UserError, describe
 from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
+from fedco.executors.ray.cluster import connected
+from fedco.executors.ray.executor import RayExecutor
 from fedco.records import Result
 
-CHANGEABLE = ("rounds", "workers", "eval_every", "device", "precision", "alone", "tensorboard")
+CHANGEABLE = ("rounds", "eval_every", "precision", "alone", "tensorboard", *PLACEMENT)
 RESUMABLE = (*CHANGEABLE, "data", "model", "method")
 """The settings that may differ when a run is resumed. The last three may move, and are checked by content."""
 
@@ -38,13 +39,30 @@ def execute(
     """Train in `out`, or in the next numbered folder. Unless `fresh`, go on from the checkpoint there."""
     if fresh and out is not None:
         RunFolder(out).refuse_if_used()
-    job = plan(config, objects, listener)
-    device, workers, threads = job.config.device, job.config.workers, job.config.engine.threads
-    assert workers is not None and threads is not None
-    gpus = machine.gpus()[1:] if device == "cuda" and not one_gpu else []
-    with closing(LocalExecutor(workers, device, gpus)) as executor, machine.tuned(threads, device):
+    on_ray = config.executor == "ray"
+    with connected(config.ray_address) if on_ray else nullcontext() as cluster:
+        job = plan(config, objects, listener, cluster)
+        device, workers = job.config.device, job.config.workers
+        assert workers is not None
+        gpus = machine.gpus()[1:] if device == "cuda" and not (one_gpu or on_ray) else []
+        with closing(RayExecutor() if on_ray else LocalExecutor(workers, device, gpus)) as executor:
+            return conduct(job, Census.of(job), executor, out, listener, fresh, on_round)
+
+
+def conduct(
+    job: Job,
+    census: Census,
+    executor: Executor,
+    out: Path | None,
+    listener: Listener,
+    fresh: bool,
+    on_round: Callback | None,
+) -> Result:
+    """The server's side of a run, wherever `executor` has the clients train."""
+    trains = isinstance(executor, LocalExecutor)
+    with machine.tuned(job.config.engine.threads or 1, job.config.device if trains else "cpu"):
         listener.begin("Preparing the model", 0)
-        worker = Worker(job, listener.note)
+        worker = Worker(job, listener.note, trains)
         # Only now is the run known to be sound, so that a mistake leaves no folder behind.
         folder = RunFolder(out or _numbered())
         with folder.locked():
@@ -53,16 +71,13 @@ def execute(
             with _explained(folder.path, worker.config):
                 worker.store = folder.store
                 executor.start(worker, listener.note)
-                server = folder.open(worker.config, describe_split(job), worker.initial, _identity(worker))
-                for line in _introduce(worker, folder.path, server.round):
+                server = folder.open(worker.config, census.describe(), worker.initial, _identity(worker))
+                for line in _introduce(worker, census, folder.path, server.round):
                     listener.note(line)
-                with tensorboard(folder.path, folder.metrics()) if config.tensorboard else nullcontext() as log:
-                    Federation(worker, executor, folder, listener).run(server, [*filter(None, (log, on_round))])
+                with tensorboard(folder.path, folder.metrics()) if job.config.tensorboard else nullcontext() as log:
+                    callbacks = [*filter(None, (log, on_round))]
+                    Federation(worker, census, executor, folder, listener).run(server, callbacks)
     return Result.read(folder.path)
-
-
-def describe_split(job: Job) -> dict[str, Any]:
-    return {"names": job.client_names(), "classes": list(job.data.classes), "counts": job.class_counts().tolist()}
 
 
 def _numbered() -> Path:
@@ -79,14 +94,15 @@ def _identity(worker: Worker) -> dict[str, Any]:
     return contents | merge(worker.config.model_dump(mode="json", exclude={*RESUMABLE, "parts"}), parts)
 
 
-def _introduce(worker: Worker, folder: Path, done: int) -> list[str]:
+def _introduce(worker: Worker, census: Census, folder: Path, done: int) -> list[str]:
     config, job = worker.config, worker.job
-    data, sizes = job.data, np.diff(job.shards.bounds)
-    held = f", {len(job.validation):,} validation" if len(job.validation) else ""
-    rows = f"{sizes.sum():,} training{held} and {len(data.test.y):,} test rows"
+    data, sizes = job.data, census.sizes
+    held = f", {census.validation_rows:,} validation" if census.validation_rows else ""
+    rows = f"{sizes.sum():,} training{held} and {census.test_rows:,} test rows"
     split = config.partition + (f" with α = {config.alpha:g}" if config.partition in ("dirichlet", "quantity") else "")
     named = f": {listed(data.owners)}" if config.partition == "natural" else ""
     where = f"{config.precision} on {config.device}, workers: {config.workers}"
+    where = "trained at the sites" if config.data == AT_SITES else where
     parts = "+".join(part.name for part in worker.method.parts)
     method = config.method if config.method == parts else f"{config.method} ({parts})"
     return [

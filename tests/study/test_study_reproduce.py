@@ -55,7 +55,8 @@ def test_every_experiment_is_a_sound_comparison(name, small, full):
     for scale, cells in (("small", small), ("full", full)):
         chosen = Reproduction.of(name, scale, None, Listener())
         layers = [chosen.settings, {"data": images * 2, "model": "cnn"}]
-        plan = running.prepare(Request(chosen.experiment.methods, layers), None, Listener()).plan
+        with running.prepared(Request(chosen.experiment.methods, layers), None, Listener()) as grid:
+            plan = grid.plan
         assert len(plan.cells) == cells * len(plan.seeds)
         assert {method for found in chosen.experiment.published for method in found.values} <= plan.methods.keys()
 

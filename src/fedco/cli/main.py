@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedco.cli import methods, report, study, train, use
+from fedco.cli import methods, report, sites, study, train, use
 from fedco.errors import FedcoError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -60,8 +60,15 @@ for _command in (
     report.report,
     report.partition,
     methods.methods,
+    sites.serve,
+    sites.join,
 ):
     app.command()(_without_traceback(_command))
+
+_federation = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Say who may take part in real runs.")
+app.add_typer(_federation, name="federation")
+for _command in sites.create, sites.request, sites.admit, sites.revoke, sites.show:
+    _federation.command()(_without_traceback(_command))
 
 
 def main() -> None:

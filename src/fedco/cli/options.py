@@ -42,7 +42,8 @@ FLAGS = {
     "device": ("NAME", "auto (default), cpu or cuda"),
     "precision": ("NAME", "auto (default), fp32 or bf16"),
     "workers": ("W", "Clients that train at once. Default: one a core"),
-    "executor": ("NAME", "local"),
+    "executor": ("NAME", "local (default) or ray"),
+    "ray_address": ("HOST:PORT", "Of a Ray cluster, or auto. Default: RAY_ADDRESS, or else one on this machine"),
 }
 SWITCHES = {
     "freeze": "Train only the last layer of a pretrained model",

@@ -23,18 +23,21 @@ def run(
     """Train one model. With no options, on a built-in sample of Fashion-MNIST."""
     from fedco import api
 
-    _conclude(api.run(config, out=out, **settings))
+    conclude(api.run(config, out=out, **settings))
 
 
-@run_flags("rounds", "eval_every", "workers", "device", "precision", "data", "model", "alone", "tensorboard")
+@run_flags(
+    *("rounds", "eval_every", "alone", "tensorboard", "data", "model"),
+    *("workers", "device", "precision", "executor", "ray_address"),
+)
 def resume(folder: Annotated[Path, typer.Argument(metavar="DIR")], *, settings: dict[str, Any]) -> None:
     """Continue a run from its checkpoint."""
     from fedco import api
 
-    _conclude(api.resume(folder, **settings))
+    conclude(api.resume(folder, **settings))
 
 
-def _conclude(result: "Result") -> None:
+def conclude(result: "Result") -> None:
     from fedco.study.formats import as_text
     from fedco.study.sites import sites_table
 

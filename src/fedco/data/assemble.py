@@ -17,8 +17,11 @@ from fedco.errors import UserError
 Decode = Callable[[list[Encoded]], list[np.ndarray]]
 
 
-def assemble(raw: Raw, decode: Decode | None = None) -> tuple[Data, list[str]]:
+def assemble(raw: Raw, decode: Decode | None = None, partial: bool = False) -> tuple[Data, list[str]]:
     """The data, and the lines that its user should read. Encoded images need `decode`, which runs after all checks."""
+    if partial:
+        train, test = (rows and replace(rows, owner=None) for rows in (raw.train, raw.test))
+        raw = replace(raw, train=train, test=test, partial=True)  # type: ignore[arg-type]
     encoded = isinstance(raw.train.x, Encoded)
     raw = with_test(raw if encoded else _standard(raw))
     assert raw.test
@@ -28,10 +31,10 @@ def assemble(raw: Raw, decode: Decode | None = None) -> tuple[Data, list[str]]:
     xs: list[Any] = [raw.train.x, raw.test.x]
     xs = decode(xs) if decode and encoded else xs
     groups = [None if raw.train.group is None else np.unique(raw.train.group, return_inverse=True)[1], None]
-    train, test = splits = [Split(*fields) for fields in zip(xs, ys, owned, groups, strict=True)]
-    mean, std = scaling(raw.columns) if raw.columns else samples.statistics(train.x)
+    splits = [Split(*fields) for fields in zip(xs, ys, owned, groups, strict=True)]
+    mean, std = scaling(raw.columns) if raw.columns else samples.statistics(splits[0].x)
     fingerprint = _fingerprint(splits, classes, owners)
-    return Data(train, test, classes, owners, mean, std, fingerprint, raw.kind, raw.columns), notes
+    return Data(splits[0], splits[1], classes, owners, mean, std, fingerprint, raw.kind, raw.columns), notes
 
 
 def scaling(columns: Sequence[Mapping[str, Any]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -50,7 +53,7 @@ def _standard(raw: Raw) -> Raw:
 def _classes(raw: Raw, parts: dict[str, Rows], notes: list[str]) -> tuple[tuple[str, ...], list[np.ndarray]]:
     columns = [labels.column(rows.y, len(rows.x), f"{raw.origin}: the {part} labels") for part, rows in parts.items()]
     trained, tested = set(columns[0].names), set(columns[-1].names)
-    require_two(columns[0].names, raw.origin)
+    require_two(columns[0].names, raw)
     if not trained & tested:
         raise UserError(
             f"{raw.origin}: the training labels ({listed(labels.ordered(trained))}) and the test labels "
@@ -62,7 +65,7 @@ def _classes(raw: Raw, parts: dict[str, Rows], notes: list[str]) -> tuple[tuple[
             f"{raw.origin} has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}. "
             "Check that the labels are classes, and not identifiers or measurements."
         )
-    if untrained := [name for name in classes if name not in trained]:
+    if untrained := [name for name in classes if name not in trained and not raw.partial]:
         notes.append(f"{raw.origin} has no training rows of {listed(untrained)}, which the model cannot learn.")
     return classes, [column.indices(classes) for column in columns]
 

@@ -18,7 +18,7 @@ from fedco.data.dataset import Data, Split
 from fedco.errors import UserError
 from fedco.records import sync
 
-FORMAT = 2
+FORMAT = 3
 """Raise this when a reader's result changes, so that older entries are made again."""
 
 Loaded = tuple[Data, list[str]]

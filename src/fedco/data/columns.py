@@ -5,7 +5,7 @@
     flagged      for numbers: whether a second input is 1 where the value is missing
     mean, std    of each input. An unknown input takes its mean
 
-All of it follows from counts, sums and sums of squares over the training rows, which clients can add up.
+All of it follows from counts, means and variances of the training rows, which real sites pool.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from fedco.data import labels, samples
 from fedco.data.labels import Column
 from fedco.data.numbers import UNKNOWN, Numbers
-from fedco.data.raw import check_size
+from fedco.data.raw import check_size, listed
 from fedco.data.sheets import Sheet
 from fedco.errors import UserError
 
@@ -36,20 +36,26 @@ def texts(cells: pa.Array, folded: bool = False) -> Column:
     return Column(merged.dictionary.to_pylist(), merged.indices.take(coded.indices).to_numpy())
 
 
-def of_numbers(name: str, values: np.ndarray) -> dict[str, Any]:
-    known = values[~np.isnan(values)]
-    [mean], [std] = samples.statistics(known[:, None])
-    missing = [1 - len(known) / len(values)] if len(known) < len(values) else []
+def of_numbers(name: str, known: samples.Moments, rows: int) -> dict[str, Any]:
+    [mean], [std] = known.scale()
+    missing = [1 - known.rows / rows] if known.rows < rows else []
     return {"name": name, "flagged": bool(missing), "mean": [mean, *missing], "std": [std] + [1.0] * len(missing)}
 
 
-def of_categories(name: str, values: Column) -> dict[str, Any]:
-    counts = dict(zip(values.names, np.bincount(values.codes, minlength=len(values.names)).tolist(), strict=True))
+def of_categories(name: str, counts: Mapping[str, int], rows: int) -> dict[str, Any]:
     common = sorted((text for text in counts if counts[text] >= LEAST_ROWS), key=lambda text: (-counts[text], text))
     kept = sorted(common[:MOST_CATEGORIES])
-    shares = [counts[text] / len(values.codes) for text in kept]
+    shares = [counts[text] / rows for text in kept]
     # Dividing by a rare category's deviation would make its input huge.
     return {"name": name, "categories": kept, "mean": shares, "std": [1.0] * len(kept)}
+
+
+def kinds(columns: Sequence[Description]) -> list[str]:
+    """Lines for the user."""
+    names = {"Numbers": list[str](), "Categories": []}
+    for column in columns:
+        names["Categories" if "categories" in column else "Numbers"].append(column["name"])
+    return [f"{kind}: {listed(found, 20)}." for kind, found in names.items() if found]
 
 
 def encode(sheet: Sheet, columns: Sequence[Description], decimal: str) -> tuple[np.ndarray, dict[str, list[str]]]:

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedco.data import cache, folders, layout, npz, official, tree
 from fedco.data.raw import Raw, Reading
 from fedco.errors import UserError
+
+if TYPE_CHECKING:
+    from fedco.data.cells import Cells
 
 TABLES = (*layout.PARQUET, *layout.TEXT, *layout.WORKBOOKS)
 SUFFIXES = (".npz", ".txt", *TABLES, *official.ARCHIVES)
@@ -20,6 +23,8 @@ class Found(NamedTuple):
     variant: object = None
     """The settings on which the result depends."""
     may_be_encoded: bool = True
+    cells: Callable[[], "Cells | None"] = lambda: None
+    """Reads a table without encoding it."""
 
 
 def find(path: Path, reading: Reading) -> Found:
@@ -73,11 +78,15 @@ def _is_scratch(path: Path) -> bool:
 def _in_columns(path: Path, files: layout.Layout, reading: Reading) -> Found:
     in_parquet = files.train[0].name.lower().endswith(layout.PARQUET)
 
-    def read() -> Raw:
+    def cells() -> "Cells | None":
         from fedco.data import parquet, table
 
-        reader = parquet if in_parquet and parquet.holds_images(files.train[0]) else table
-        return reader.read(files, str(path), reading)
+        return None if in_parquet and parquet.holds_images(files.train[0]) else table.read(files, str(path), reading)
+
+    def read() -> Raw:
+        from fedco.data import parquet
+
+        return found.encoded() if (found := cells()) else parquet.read(files, str(path), reading)
 
     variant = reading.label, reading.site, reading.group, reading.table.model_dump()
-    return Found([cache.stamp(file) for file in files.files], read, variant, in_parquet)
+    return Found([cache.stamp(file) for file in files.files], read, variant, in_parquet, cells)

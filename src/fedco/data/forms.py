@@ -35,6 +35,8 @@ def side(height: int, width: int) -> int:
 
 
 def choose(looks: Sequence[Look], reading: Reading) -> Form:
+    if reading.form:
+        return Form(*reading.form)
     height, width = looks[0][:2]
     if len({look[:2] for look in looks}) > 1 or side(height, width) > reading.kept_side:
         height = width = min(reading.side, median_low(side(*look[:2]) for look in looks))

@@ -5,13 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from fedco.data import labels
-from fedco.data.partition import hold_out
+from fedco.data.partition import STRATUM, are_sites, hold_out, hold_out_at_sites
 from fedco.data.raw import Raw, listed
 from fedco.errors import UserError
 
 TEST_FRACTION = 0.2
-_STRATUM = 5
-"""The mean number of rows of one owner and class from which owners, too, give up equal shares."""
 
 
 def with_test(raw: Raw) -> Raw:
@@ -20,7 +18,7 @@ def with_test(raw: Raw) -> Raw:
         return raw
     whole, origin = raw.train, raw.origin
     classes = labels.column(whole.y, len(whole.x), f"{origin}: the training labels")
-    require_two(classes.names, origin)
+    require_two(classes.names, raw)
     strata, unit = classes.codes, "row" if whole.group is None else "group"
     groups = np.arange(len(strata)) if whole.group is None else np.unique(whole.group, return_inverse=True)[1]
     first = np.unique(groups, return_index=True)[1]
@@ -30,8 +28,11 @@ def with_test(raw: Raw) -> Raw:
     if whole.owner is not None:
         owners = labels.column(whole.owner, len(whole.x), f"{origin}: the training rows' owners").codes
         joint = np.unique(owners * len(classes.names) + strata, return_inverse=True)[1]
-        strata = joint if _STRATUM * (joint.max() + 1) <= len(first) else strata
-    kept, held = hold_out(strata, TEST_FRACTION, np.random.default_rng(0), groups)
+        strata = joint if STRATUM * (joint.max() + 1) <= len(first) else strata
+    if owners is not None and are_sites(owners, classes.codes, groups):
+        kept, held = hold_out_at_sites(strata, TEST_FRACTION, lambda _: np.random.default_rng(0), groups, owners)
+    else:
+        kept, held = hold_out(strata, TEST_FRACTION, np.random.default_rng(0), groups)
     if owners is not None:
         # An owner with no training rows could not be a client.
         stranded = np.isin(groups[held], groups[held][~np.isin(owners[held], owners[kept])])
@@ -45,6 +46,6 @@ def with_test(raw: Raw) -> Raw:
     return replace(raw, train=whole[kept], test=whole[held], notes=[*raw.notes, note])
 
 
-def require_two(classes: list[str], origin: str) -> None:
-    if len(set(classes)) < 2:
-        raise UserError(f"{origin}: every training row has the class {listed(set(classes))}. Give two classes or more.")
+def require_two(classes: list[str], raw: Raw) -> None:
+    if len(names := set(classes)) < 2 and not raw.partial:
+        raise UserError(f"{raw.origin}: every training row has the class {listed(names)}. Give two classes or more.")

@@ -25,6 +25,9 @@ class Column:
         position = {name: index for index, name in enumerate(order)}
         return np.array([position[name] for name in self.names], dtype=np.int64)[self.codes]
 
+    def counts(self) -> dict[str, int]:
+        return dict(zip(self.names, np.bincount(self.codes, minlength=len(self.names)).tolist(), strict=True))
+
 
 def column(values: np.ndarray, rows: int, what: str) -> Column:
     """Read one value for each of `rows` rows: N, N×1 or one-hot N×C. Messages begin with `what`."""

@@ -1,13 +1,18 @@
 """Which rows each client holds, and which rows are held out."""
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import numpy as np
 
-from fedco.config import Config
+from fedco.config import MAX_SITES, Config
 from fedco.data.dataset import Data
 from fedco.errors import UserError
 from fedco.events import Listener
 
 DEFAULT_CLIENTS = 10
+STRATUM = 5
+"""The mean number of rows of one owner and class from which owners, too, give up equal shares."""
 # Retries are bounded by a count of work, not by the clock, so that every machine makes the same split.
 _RETRY_WORK = 4_000_000
 _WORK_PER_CLASS = 1_000
@@ -34,6 +39,32 @@ def hold_out(
         if not counts.any():
             raise UserError("No rows can be held out, because every class has a single row or group.")
         held[order[_ranks(sizes) < np.repeat(counts, sizes)]] = True
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def are_sites(owners: np.ndarray, labels: np.ndarray, groups: np.ndarray | None) -> bool:
+    """Whether owners are few and large, and share no group, so that each can hold out rows by itself."""
+    if len(np.unique(owners)) > MAX_SITES:
+        return False
+    units = len(owners) if groups is None else len(np.unique(groups))
+    if groups is not None and len(np.unique(groups * (owners.max() + 1) + owners)) > units:
+        return False
+    return STRATUM * len(np.unique(owners * (labels.max() + 1) + labels)) <= units
+
+
+def hold_out_at_sites(
+    labels: np.ndarray,
+    fraction: float,
+    rng_of: Callable[[int], np.random.Generator],
+    groups: np.ndarray | None,
+    owners: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """`hold_out` on each owner's rows alone, so that a real site holds out the rows that its simulation did."""
+    held = np.zeros(len(labels), dtype=bool)
+    for owner in np.unique(owners).tolist() if fraction else []:
+        own = np.flatnonzero(owners == owner)
+        with suppress(UserError):  # it has no row to spare
+            held[own[hold_out(labels[own], fraction, rng_of(owner), None if groups is None else groups[own])[1]]] = True
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 

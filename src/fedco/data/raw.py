@@ -29,6 +29,10 @@ class Reading(NamedTuple):
     """Images of mixed sizes become squares of at most this side."""
     kept_side: int = 256
     """Images of one size stay as they are, up to the area of this square."""
+    partial: bool = False
+    """Whether this is one real site's part of the data, which has no owners and may have a single class."""
+    form: tuple[int, int, int, bool] | None = None
+    """The `Form` on which sites have agreed for their images."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class Raw:
     kind: str = "arrays"
     columns: tuple[dict[str, Any], ...] = ()
     """Of a table, as in `Data`."""
+    partial: bool = False
+    """As in `Reading`."""
 
 
 def check_size(origin: str, size: int) -> None:

@@ -1,6 +1,7 @@
 """Arrays of samples in the one layout that training reads, and their statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from fedco.data.raw import MAX_CHANNELS, MAX_PIXELS, by, check_size
 from fedco.errors import UserError
 
 _CHUNK_VALUES = 1 << 18
+Scale = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 def standard(parts: dict[str, np.ndarray], origin: str) -> list[np.ndarray]:
@@ -42,8 +44,41 @@ def like(x: np.ndarray, shape: tuple[int, ...], kind: str, what: str) -> np.ndar
     return _as_bytes(x, scale)
 
 
-def statistics(x: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and standard deviation of each channel or column. A constant one gets a deviation of 1."""
+class Moments(NamedTuple):
+    """Of each channel or column."""
+
+    rows: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Moments"]) -> "Moments":
+        rows = sum(part.rows for part in parts)
+        shares = np.array([part.rows for part in parts]) / max(rows, 1)
+        mean = shares @ [part.mean for part in parts]
+        return cls(rows, mean, shares @ [part.variance + np.square(part.mean - mean) for part in parts])
+
+    @property
+    def constant(self) -> np.ndarray:
+        # What is left of a constant is the rounding of its mean. The floor keeps 1 / std within float32.
+        return np.sqrt(self.variance) <= np.maximum(1e-11 * np.abs(self.mean), 1e-37)
+
+    def scale(self) -> Scale:
+        """The means and standard deviations. A constant gets a deviation of 1."""
+        return tuple(self.mean.tolist()), tuple(np.where(self.constant, 1, np.sqrt(self.variance)).tolist())
+
+
+def statistics(x: np.ndarray) -> Scale:
+    return moments(x).scale()
+
+
+def known(values: np.ndarray) -> Moments:
+    """Of one column's values that are not NaN."""
+    found = values[~np.isnan(values), None]
+    return moments(found) if len(found) else Moments(0, np.zeros(1), np.zeros(1))
+
+
+def moments(x: np.ndarray) -> Moments:
     width = x.shape[-1]
     count = x.size // width
 
@@ -53,14 +88,11 @@ def statistics(x: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
     if x.dtype == np.uint8:  # whose sums are exact, and several times as quick
         sums = sum(np.stack([total(c, np.uint32), total(np.square(c, dtype=np.uint16), np.uint64)]) for c in _chunks(x))
         mean, square = np.divide(sums, count)
-        mean, std = mean / 255, np.sqrt((square - mean * mean).clip(0)) / 255
-    else:
-        mean = sum((total(chunk, np.float64) for chunk in _chunks(x)), np.zeros(width)) / count
-        centre = np.broadcast_to(mean, x.shape[1:]).copy()
-        std = np.sqrt(sum(total(np.square(chunk - centre), np.float64) for chunk in _chunks(x)) / count)
-    # What is left of a constant is the rounding of its mean. The floor keeps 1 / std within float32.
-    std[std <= np.maximum(1e-11 * np.abs(mean), 1e-37)] = 1
-    return tuple(mean.tolist()), tuple(std.tolist())
+        return Moments(len(x), mean / 255, (square - mean * mean).clip(0) / 255**2)
+    mean = sum((total(chunk, np.float64) for chunk in _chunks(x)), np.zeros(width)) / count
+    centre = np.broadcast_to(mean, x.shape[1:]).copy()
+    squares = sum((total(np.square(chunk - centre), np.float64) for chunk in _chunks(x)), np.zeros(width))
+    return Moments(len(x), mean, squares / count)
 
 
 def _channels_last(x: np.ndarray, what: str) -> np.ndarray:

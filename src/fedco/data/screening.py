@@ -9,6 +9,7 @@ _IDENTIFIER = re.compile(
     r"|(?i:^(patient|subject|participant|record|case)[ _]?(no|nr|num|number)?$)"
 )
 _DATE = re.compile(r"(?i:(^|[^a-z])(date|timestamp)($|[^a-z]))|[a-z]Date$")
+CONSTANT = "it has one value at most"
 ENOUGH_ROWS = 20
 """Fewer may look like anything by chance."""
 
@@ -17,7 +18,7 @@ def reason_to_drop(name: str, values: np.ndarray, is_text: bool, labels: np.ndar
     """`values` are the training rows' numbers, or the codes of their texts."""
     distinct, pairs = _counts(values, labels)
     if distinct < 2:
-        return "it has one value at most"
+        return CONSTANT
     if len(values) < ENOUGH_ROWS:
         return None
     if distinct == pairs == len(np.unique(labels)):

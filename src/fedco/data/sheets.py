@@ -42,11 +42,14 @@ class Sheet:
     """Whether they part its cells, as they do where the decimal mark is a comma."""
     notes: list[str] = field(default_factory=list)
 
+    def has(self, name: str) -> bool:
+        return key(name) in self._spellings
+
     def find(self, name: str, role: str = "column") -> str:
         """The sheet's own spelling of `name`."""
         if name in self.columns:
             return name
-        if key(name) in self._spellings:
+        if self.has(name):
             return self._spellings[key(name)]
         raise UserError(f"{self.origin}: {unknown(role, name, self.columns, listed(self.columns, 20))}")
 

@@ -4,9 +4,11 @@ A reader that needs PyTorch, torchvision, PyArrow or Pillow is imported where it
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache as remembered
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedco.data import cache, finding, forms, npz
 from fedco.data.assemble import assemble
@@ -15,6 +17,9 @@ from fedco.data.finding import Found
 from fedco.data.raw import Encoded, Raw, Reading
 from fedco.errors import UserError, unknown
 from fedco.events import Listener
+
+if TYPE_CHECKING:
+    from fedco.data.cells import Cells
 
 NAMES = ("sample", "cifar10", "cifar100", "fashion-mnist", "tiny-imagenet")
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
@@ -39,18 +44,27 @@ def load(source: object, listener: Listener, reading: Reading | None = None) -> 
     return data
 
 
-def _load(source: object, listener: Listener, reading: Reading) -> cache.Loaded:
+def cells(source: object, reading: Reading) -> "Cells | None":
+    """A table before it is encoded, and None for any other data."""
     if hasattr(source, "__arrow_c_stream__"):
         from fedco.data import table
 
-        return assemble(table.from_object(source, reading))
+        return table.from_object(source, reading)
+    if not isinstance(source, str | os.PathLike) or (place := _place(source)) in NAMES:
+        return None
+    with _readable(place):
+        return finding.find(Path(place), reading).cells()
+
+
+def _load(source: object, listener: Listener, reading: Reading) -> cache.Loaded:
     if not isinstance(source, str | os.PathLike):
+        if table := cells(source, reading):
+            return assemble(table.encoded())
         from fedco.data import objects
 
         finding.refuse_columns(objects.ORIGIN, reading)
-        return assemble(objects.read(source, listener))
-    place = locate(source) if isinstance(source, str) else str(_existing(os.fspath(source)))
-    if place in NAMES:
+        return assemble(objects.read(source, listener), partial=reading.partial)
+    if (place := _place(source)) in NAMES:
         finding.refuse_columns(place, reading)
     if place == "sample":
         return assemble(npz.read(SAMPLE))
@@ -59,8 +73,18 @@ def _load(source: object, listener: Listener, reading: Reading) -> cache.Loaded:
 
         found = Found(named.SOURCES[place].checksums, lambda: named.read(place, listener))
         return _cached(place, found, reading, listener)
-    try:
+    with _readable(place):
         return _cached(place, finding.find(Path(place), reading), reading, listener)
+
+
+def _place(source: str | os.PathLike[str]) -> str:
+    return locate(source) if isinstance(source, str) else str(_existing(os.fspath(source)))
+
+
+@contextmanager
+def _readable(place: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or place}: {error.strerror or error}.") from None
 
@@ -72,12 +96,12 @@ def _cached(place: str, found: Found, reading: Reading, listener: Listener) -> c
 
     def make(folder: Path) -> cache.Loaded:
         if form is None:
-            return assemble(read())
+            return assemble(read(), partial=reading.partial)
         from fedco.data.decoding import decode
 
-        return assemble(read(), lambda parts: decode(parts, form, folder, place, listener))
+        return assemble(read(), lambda parts: decode(parts, form, folder, place, listener), reading.partial)
 
-    return shelf.data([found.variant, form], make)
+    return shelf.data([found.variant, form, reading.partial], make)
 
 
 def _survey(read: Callable[[], Raw]) -> list[forms.Look]:

@@ -9,7 +9,7 @@ import torch
 
 from fedco.data.dataset import Split
 from fedco.engine import measures
-from fedco.engine.job import Job
+from fedco.engine.census import Census
 from fedco.engine.sums import Sum
 from fedco.engine.worker import Advance, Executor, Work, Worker, batch_bounds
 from fedco.events import Listener
@@ -31,26 +31,27 @@ class Evaluate:
     final: bool
     """Whether to count what the further measures need as well."""
 
+    def owner(self, item: tuple[str, int, int]) -> None:
+        return None
+
     def serve(self, worker: Worker, item: tuple[str, int, int], total: Sum) -> Work:
         name, start, stop = item
         job = worker.job
         model = worker.once("model", lambda: worker.exact(self.weights))
         if name == "validation":
             rows = job.validation[start:stop]
-            total.add(
-                "validation",
-                int(_hits(_logits(worker, model, job.data.train, rows, start), job.data.train.y[rows]).sum()),
-            )
+            hits = _hits(_logits(worker, model, job.data.train, rows, start), job.data.train.y[rows])
+            total.add("validation", _count(hits, np.zeros_like(rows), 1))
         else:
             rows = np.arange(start, stop)
             logits, labels = _logits(worker, model, job.data.test, rows, start), job.data.test.y[rows]
-            right = rows[_hits(logits, labels)]
+            hits = _hits(logits, labels)
             if self.final and len(job.data.classes) <= measures.MOST_CLASSES:
                 for key, counts in measures.tally(logits, torch.from_numpy(labels)).items():
                     total.add(key, counts)
-            total.add("classes", _count(job.data.test.y[right], len(job.data.classes)))
+            total.add("classes", _count(hits, labels, len(job.data.classes)))
             if (owners := job.test_owners()) is not None:
-                total.add("owners", _count(owners[right], len(job.data.owners)))
+                total.add("owners", _count(hits, owners[rows], len(job.data.owners)))
         yield len(rows)
 
 
@@ -60,6 +61,9 @@ class EvaluateOwn:
 
     weights: Weights
     round: int
+
+    def owner(self, item: int) -> int:
+        return item
 
     def serve(self, worker: Worker, item: int, total: Sum) -> Work:
         job = worker.job
@@ -85,14 +89,17 @@ class EvaluateOwn:
 
 @dataclass(frozen=True)
 class Scores:
-    job: Job
+    """Of the rows that were counted, which leaves out those of an absent site."""
+
+    census: Census
     counts: Sum
 
     def headline(self) -> dict[str, float]:
-        scores = {"test_accuracy": float(self.counts.read("classes").sum()) / len(self.job.data.test.y)}
-        if len(self.job.validation):
-            scores["validation_accuracy"] = float(self.counts.read("validation")) / len(self.job.validation)
-        return scores
+        keys = {"test_accuracy": "classes", "validation_accuracy": "validation"}
+        totals = {name: self.counts.read(key).sum(1) for name, key in keys.items() if key in self.counts.values}
+        scores = {name: float(right / rows) for name, (right, rows) in totals.items()}
+        tested = int(totals["test_accuracy"][1])
+        return scores | ({"test_rows": tested} if tested != self.census.test_rows else {})
 
     def further(self) -> dict[str, Any]:
         """Balanced accuracy, AUC and the confusion matrix, unless the classes are too many."""
@@ -103,31 +110,31 @@ class Scores:
 
     def details(self) -> dict[str, list[float | None]]:
         """Accuracy by class and by client, with None where there is no test row to judge by."""
-        data = self.job.data
         with np.errstate(invalid="ignore"):
-            by_class = (self.counts.read("classes") / _count(data.test.y, len(data.classes))).numpy()
-            if (owners := self.job.test_owners()) is not None:
-                by_client = (self.counts.read("owners") / _count(owners, len(data.owners))).numpy()
+            by_class = torch.div(*self.counts.read("classes")).numpy()
+            if "owners" in self.counts.values:
+                by_client = torch.div(*self.counts.read("owners")).numpy()
             else:
                 tested = ~np.isnan(by_class)
-                counts = self.job.class_counts()[:, tested]
+                counts = self.census.counts[:, tested]
                 by_client = counts @ by_class[tested] / counts.sum(1)
         found = {"class_accuracy": by_class, "client_accuracy": by_client}
         return {key: [None if np.isnan(value) else float(value) for value in found[key]] for key in found}
 
 
-def rows_to_evaluate(job: Job) -> int:
-    return len(job.data.test.y) + len(job.validation)
+def chunks(census: Census) -> list[tuple[str, int, int]]:
+    sizes = {"test": census.test_rows, "validation": census.validation_rows}
+    return [(name, *span) for name, size in sizes.items() for span in pairwise(batch_bounds(size, CHUNK))]
 
 
-def evaluate(job: Job, executor: Executor, weights: Weights, final: bool, advance: Advance) -> Scores:
-    sizes = {"test": len(job.data.test.y), "validation": len(job.validation)}
-    chunks = [(name, *span) for name, size in sizes.items() for span in pairwise(batch_bounds(size, CHUNK))]
-    return Scores(job, executor.exchange(Evaluate(weights, final), chunks, advance))
+def evaluate(census: Census, executor: Executor, weights: Weights, final: bool, advance: Advance) -> Scores:
+    return Scores(census, executor.exchange(Evaluate(weights, final), chunks(census), advance))
 
 
-def evaluate_own(job: Job, executor: Executor, weights: Weights, round: int, listener: Listener) -> list[float | None]:
-    clients = list(range(len(job.shards)))
+def evaluate_own(
+    census: Census, executor: Executor, weights: Weights, round: int, listener: Listener
+) -> list[float | None]:
+    clients = list(range(len(census.names)))
     listener.begin("Testing each client's own model", len(clients))
     found = executor.exchange(EvaluateOwn(weights, round), clients, listener.advance).records
     return [found.get(client) for client in clients]
@@ -142,5 +149,6 @@ def _hits(logits: torch.Tensor, labels: np.ndarray) -> np.ndarray:
     return logits.argmax(1).numpy() == labels
 
 
-def _count(indices: np.ndarray, size: int) -> torch.Tensor:
-    return torch.from_numpy(np.bincount(indices, minlength=size))
+def _count(hits: np.ndarray, kinds: np.ndarray, size: int) -> torch.Tensor:
+    """For each kind of row: the right answers, and then the rows."""
+    return torch.from_numpy(np.stack([np.bincount(rows, minlength=size) for rows in (kinds[hits], kinds)]))

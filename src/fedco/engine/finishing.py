@@ -1,6 +1,8 @@
 """Runs a method's finishing steps, which put questions to the clients after the last round."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fedco.data.resident import upload
+from fedco.engine.census import largest_first
 from fedco.engine.store import as_tensors, on_device
-from fedco.engine.sums import Sum
+from fedco.engine.sums import Sum, traffic
 from fedco.engine.worker import Executor, Work, Worker, batch_bounds
 from fedco.errors import Diverged
 from fedco.events import Listener
@@ -23,7 +26,7 @@ from fedco.seeds import Purpose, global_generators, stream
 
 SAMPLE = 100
 """The clients in a sample, unless a round has more."""
-_SENT, _FAILED, _ANSWER = "sent", "failed", "answer "
+SENT_NUMBERS, FAILED, ANSWER = "sent", "failed", "answer "
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class Question:
     population: int
     number: int
 
+    def owner(self, item: int) -> int:
+        return item
+
     def serve(self, worker: Worker, item: int, total: Sum) -> Work:
         device, store = worker.device, worker.store.notes()
         parts = {part.name: part for part in worker.method.parts}
@@ -50,10 +56,10 @@ class Question:
             answer = parts[self.part].answer(self.text, client) if self.part else count_right(client)
         try:
             for key, value in answer.items():
-                total.add(_ANSWER + key, value)
+                total.add(ANSWER + key, value)
         except OverflowError:  # raised here, it would end the worker and cost the run its last round
-            total.add(_FAILED, 1)
-        total.add(_SENT, sum(torch.as_tensor(value).numel() for value in answer.values()) / 2**20)
+            total.add(FAILED, 1)
+        total.add(SENT_NUMBERS, sum(torch.as_tensor(value).numel() for value in answer.values()) / 2**20)
         if notes:
             store.save(item, self.number, as_tensors(notes))
         yield 1
@@ -93,21 +99,35 @@ class _Rows:
             yield Batch(x, self.labels[positions], positions, logits, features, moments)  # type: ignore[arg-type]
 
 
+class _Changed(Exception):
+    """Other clients have answered than before, so their sums do not compare with the earlier ones."""
+
+
 class Finishing:
     """Changes nothing that a checkpoint holds, so a run can go on for more rounds."""
 
-    def __init__(self, worker: Worker, executor: Executor, listener: Listener, per_round: int) -> None:
-        self._worker, self._executor, self._listener, self._per_round = worker, executor, listener, per_round
-        sizes, rng = np.diff(worker.shards.bounds), stream(worker.config.seed, Purpose.FINISHING)
-        largest_first = np.argsort(-sizes, kind="stable")
-        self._clients, self._population = largest_first.tolist(), int(sizes.sum())
-        self._sample = largest_first[rng.permutation(len(sizes)) < max(SAMPLE, per_round)].tolist()
+    def __init__(
+        self, worker: Worker, executor: Executor, listener: Listener, sizes: np.ndarray, per_round: int
+    ) -> None:
+        self._worker, self._executor, self._listener = worker, executor, listener
+        self._clients, self._population = largest_first(np.arange(len(sizes)), sizes), int(sizes.sum())
+        drawn = stream(worker.config.seed, Purpose.FINISHING).permutation(len(sizes)) < max(SAMPLE, per_round)
+        self._sample, self._share = np.array(self._clients)[drawn].tolist(), (per_round, len(sizes))
         self._checked: list[tuple[Weights, int]] = []
-        self.questions = self.numbers_down = self.numbers_up = 0
+        self._present: dict[int, bool] = {}
+        self.traffic = Counter[str]()
+        self.questions = 0
 
     def run(self, server: Server, weights: Weights) -> Weights:
+        while True:
+            self._checked, self._present, self.questions = [], {}, 0
+            with self._worker.store.fresh_notes(), suppress(_Changed):
+                return self._run(server, weights)
+            self._listener.note("The finishing steps begin again, since a site has left or come back.")
+
+    def _run(self, server: Server, weights: Weights) -> Weights:
         worker, note = self._worker, self._listener.note
-        rounds = server.round * self._per_round / len(self._clients)
+        rounds = server.round * self._share[0] / self._share[1]
         for part in worker.method.finishers:
             self._listener.begin(f"Finishing with {part.name}", 0)
             survey = Survey(worker.anatomy, partial(self._ask, part.name), self._right, note, self._population, rounds)
@@ -134,8 +154,11 @@ class Finishing:
         request = Question(part, question, weights, as_tensors(given or {}), self._population, self.questions)
         total = self._executor.exchange(request, clients, lambda _: None)
         self._worker.store.notes().settle(clients, self.questions)
-        self.numbers_down += len(clients) * sum(one.numel() for one in [*weights, *request.given.values()])
-        self.numbers_up += round(float(total.read(_SENT)) * 2**20)
-        if _FAILED in total.values:
+        down = len(clients) * sum(one.numel() for one in [*weights, *request.given.values()])
+        self.traffic.update(traffic(total, down, round(float(total.read(SENT_NUMBERS)) * 2**20)))
+        present = set(total.facts.get("clients", clients))
+        if any(self._present.setdefault(client, client in present) != (client in present) for client in clients):
+            raise _Changed
+        if FAILED in total.values:
             raise Diverged
-        return {key.removeprefix(_ANSWER): total.read(key) for key in total.values if key.startswith(_ANSWER)}
+        return {key.removeprefix(ANSWER): total.read(key) for key in total.values if key.startswith(ANSWER)}

@@ -123,9 +123,9 @@ class RunFolder:
     def rewrite(self, metrics: list[dict[str, Any]]) -> None:
         write_whole(self.path / METRICS, b"".join(map(_line, metrics)))
 
-    def finish(self, model: Mapping[str, Any], summary: Mapping[str, Any]) -> None:
+    def finish(self, model: Mapping[str, Tensor], summary: Mapping[str, Any]) -> None:
         """Deliver the model. The summary goes last, and marks the run as finished."""
-        write_tensors(self.path / MODEL, {name: value for name, value in model.items() if isinstance(value, Tensor)})
+        write_tensors(self.path / MODEL, model)
         write_whole(self.path / SUMMARY, json.dumps(summary, indent=1).encode())
 
     def metrics(self) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from fedco.engine import machine
 from fedco.errors import UserError
 from fedco.events import Listener
 from fedco.models import factory, pretrained
-from fedco.models.network import Network, inference_batch
+from fedco.models.network import Network, example_of, inference_batch
 from fedco.seeds import unseen_draws
 
 
@@ -38,10 +38,7 @@ def features(data: Data, config: Config, device: str, listener: Listener) -> Dat
 
     def make(folder: Path) -> cache.Loaded:
         batcher, (model, head) = Batcher(data, "none"), _model(data.input_shape, len(data.classes), config)
-        example, step = (
-            batcher.plain(data.train.x, np.arange(4) % len(data.train.x)),
-            inference_batch(data.input_shape, device),
-        )
+        example, step = example_of(data.input_shape), inference_batch(data.input_shape, device)
         model.to(device)
         fast = config.engine.fast and device == "cpu"
         forward = (accelerate(model, head, example, False, listener.note) if fast else Network(model, head)).frozen(
@@ -60,13 +57,17 @@ def features(data: Data, config: Config, device: str, listener: Listener) -> Dat
             replace(split, x=cache.stream(folder, name, len(split.x), blocks(split.x)))
             for name, split in (("train", data.train), ("test", data.test))
         )
-        mean, std = samples.statistics(train.x)
-        # One scale for all, since a feature that hardly varies is no more telling for that.
-        scale = float(np.sqrt(np.mean(np.square(std))))
-        return replace(data, train=train, test=test, mean=mean, std=(scale,) * len(std), side=None), []
+        mean, std = scale(samples.moments(train.x))
+        return replace(data, train=train, test=test, mean=mean, std=std, side=None), []
 
     with machine.tuned(machine.cores(), device):
         return cache.Shelf(f"features-{data.fingerprint}", None).data([config.model, data.side], make)[0]
+
+
+def scale(features: samples.Moments) -> samples.Scale:
+    """One deviation for all, since a feature that hardly varies is no more telling for that."""
+    mean, std = features.scale()
+    return mean, (float(np.sqrt(np.mean(np.square(std)))),) * len(std)
 
 
 def whole(layer: nn.Module, vectors: Data, shape: tuple[int, ...], config: Config) -> dict[str, Tensor]:
@@ -80,7 +81,7 @@ def whole(layer: nn.Module, vectors: Data, shape: tuple[int, ...], config: Confi
 
 def _model(shape: tuple[int, ...], classes: int, config: Config) -> tuple[nn.Module, str]:
     with unseen_draws():
-        model, head = factory.build(str(config.model), classes, torch.randn(2, *shape), 0)
+        model, head = factory.build(str(config.model), classes, example_of(shape), 0)
         linear = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     # A model that averages two heads would not give what the one was trained to.
     if head is None or sum(model.get_submodule(name).out_features == classes for name in linear[-2:]) > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 import torch
 
 from fedco import config as settings
-from fedco.config import FROM_PYTHON, Config
+from fedco.config import AT_SITES, FROM_PYTHON, Config
 from fedco.data import sources
-from fedco.data.dataset import Data
+from fedco.data.dataset import Data, Split
 from fedco.data.feature_skew import with_feature_skew
-from fedco.data.partition import hold_out, partition
+from fedco.data.partition import are_sites, hold_out, hold_out_at_sites, partition
 from fedco.engine import frozen, machine, suiting
+from fedco.engine.machine import Room
 from fedco.engine.measures import MOST_CLASSES
 from fedco.errors import UserError, extra
 from fedco.events import Listener
@@ -58,14 +60,6 @@ class Job:
     inputs: dict[str, Any]
     """What the delivered model takes, as `summary.json` says it. Under `freeze`, `data` holds features instead."""
 
-    def class_counts(self) -> np.ndarray:
-        """Clients × classes."""
-        clients, classes = len(self.shards), len(self.data.classes)
-        cells = (
-            np.repeat(np.arange(clients), np.diff(self.shards.bounds)) * classes + self.data.train.y[self.shards.rows]
-        )
-        return np.bincount(cells, minlength=clients * classes).reshape(clients, classes)
-
     def test_owners(self) -> np.ndarray | None:
         """Each test row's client, where they have one."""
         return self.data.test.owner if self.config.partition == "natural" or self.config.split.feature_skew else None
@@ -92,7 +86,7 @@ def configure(*layers: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
     for key, locate in _LOCATE.items():
         if values.get(key) == FROM_PYTHON and key not in objects:
             raise UserError(f"This run's {key} was a Python object. Pass it again, from Python, as {key}=...")
-        if isinstance(values.get(key), str) and key not in objects:
+        if isinstance(values.get(key), str) and key not in objects and values[key] != AT_SITES:
             values[key] = locate(values[key])
     # A method that is neither text nor an object is a number, which `build` refuses.
     named = values["method"] if isinstance(values.get("method"), str) else []
@@ -100,46 +94,75 @@ def configure(*layers: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
     return settings.build(values, parts), objects
 
 
-def plan(config: Config, objects: Mapping[str, Any], listener: Listener) -> Job:
-    device = _device(config.device)
-    if config.freeze:
-        frozen.check(config)
-    if config.tensorboard:
-        extra("tensorboard")
+def plan(config: Config, objects: Mapping[str, Any], listener: Listener, cluster: Room | None = None) -> Job:
+    check(config, cluster)
+    if config.data == AT_SITES:
+        raise UserError("This run's data lies at its sites. Use `fedco serve`, or simulate it with --data.")
     data = sources.load(objects.get("data", config.data), listener, suiting.reading(config))
-    config, rng = suiting.with_partition(config, data), stream(config.seed, Purpose.VALIDATION)
-    rows, validation = hold_out(data.train.y, config.validation, rng, data.train.group)
+    config = suiting.with_partition(config, data)
+    rows, validation = validation_split(data.train, config)
     parts = partition(data, rows, config, stream(config.seed, Purpose.PARTITION), listener)
     if strength := config.split.feature_skew:
         owned = config.partition == "natural"
         data = with_feature_skew(data, parts, strength, owned, stream(config.seed, Purpose.FEATURES))
     data = suiting.for_model(data, config)
-    config = suiting.with_training(config, data, len(parts))
+    config = suiting.with_training(config, data, len(parts), len(data.train.y))
+    return equip(config, objects, data, parts, validation, listener, cluster)
+
+
+def check(config: Config, cluster: Room | None = None) -> None:
+    """What can be refused before any data is read."""
+    _device(config.device, cluster)
+    if config.freeze:
+        frozen.check(config)
+    if config.tensorboard:
+        extra("tensorboard")
+
+
+def validation_split(train: Split, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and the validation rows."""
+    rng, owners = partial(stream, config.seed, Purpose.VALIDATION), train.owner
+    if config.partition == "natural" and owners is not None and are_sites(owners, train.y, train.group):
+        return hold_out_at_sites(train.y, config.validation, rng, train.group, owners)
+    return hold_out(train.y, config.validation, rng(), train.group)
+
+
+def equip(
+    config: Config,
+    objects: Mapping[str, Any],
+    data: Data,
+    parts: list[np.ndarray],
+    validation: np.ndarray,
+    listener: Listener,
+    cluster: Room | None = None,
+) -> Job:
+    """The job for clients with these `parts` of the training rows, and the settings that follow from the machines."""
     if config.alone and max(len(parts), len(data.classes)) > MOST_CLASSES:
         raise UserError(f"--alone takes at most {MOST_CLASSES} clients and classes. Use --method local.")
     shards = Shards(np.concatenate(parts), np.cumsum([0, *map(len, parts)]))
     per_round = config.per_round or len(shards)
     if per_round > len(shards):
         raise UserError(f"per_round is {per_round}, and there are only {len(shards)} clients.")
-    method = objects.get("method", config.method)
+    method, device = objects.get("method", config.method), _device(config.device, cluster)
     at_once = 1 if any(choice.kind.reference == "pooled" for choice in registry.choices(method)) else per_round
+    room = cluster or Room(machine.cores(), machine.cores(), len(machine.gpus()) if device == "cuda" else 0)
     # Threads can change a result's last bits, so their number must not follow the number of workers.
-    threads = config.engine.threads or max(1, machine.cores() // at_once)
-    room = GPU_WORKERS * len(machine.gpus()) if device == "cuda" else machine.cores() // threads
-    workers = max(1, min(room, at_once))
+    threads = config.engine.threads or max(1, min(room.widest, room.cores // at_once))
+    seats = GPU_WORKERS * room.gpus if device == "cuda" else room.cores // threads
     config = config.model_copy(
         update={
             "clients": len(shards),
             "per_round": per_round,
             "lr": config.lr or {"sgd": 0.01, "adamw": 0.001}[config.optimizer],
             "device": device,
-            "workers": config.workers or workers,
+            "workers": config.workers or max(1, min(seats, at_once)),
             "engine": config.engine.model_copy(update={"threads": threads}),
         }
     )
     inputs, model = _inputs(data), objects.get("model", config.model)
     if config.freeze:
-        data, model = frozen.features(data, config, device, listener), "linear"
+        here = "cpu" if device == "cpu" else _device("auto")
+        data, model = frozen.features(data, config, here, listener), "linear"
     return Job(config, data, shards, validation, model, method, inputs)
 
 
@@ -154,9 +177,10 @@ def _inputs(data: Data) -> dict[str, Any]:
     }
 
 
-def _device(wanted: str) -> str:
-    if wanted != "cpu" and torch.cuda.is_available():
+def _device(wanted: str, cluster: Room | None = None) -> str:
+    if wanted != "cpu" and (cluster.gpus if cluster else torch.cuda.is_available()):
         return "cuda"
     if wanted == "cuda":
-        raise UserError("PyTorch finds no CUDA device on this machine. Use --device cpu.")
+        lack = "The cluster has no free GPU" if cluster else "PyTorch finds no CUDA device on this machine"
+        raise UserError(f"{lack}. Use --device cpu.")
     return "cpu"

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,15 @@ _OPTIONS = {"TRIM_THRESHOLD": -1, "TOP_PAD": -2, "MMAP_THRESHOLD": -3, "MMAP_MAX
 KEEP = {"TRIM_THRESHOLD": 2**31 - 1, "TOP_PAD": 64 << 20, "MMAP_MAX": 0}
 # glibc cannot report its settings. These are where its own tuning ends up in a process that uses large arrays.
 _USUAL = {"TRIM_THRESHOLD": 64 << 20, "TOP_PAD": 128 << 10, "MMAP_THRESHOLD": 32 << 20, "MMAP_MAX": 65536}
+
+
+class Room(NamedTuple):
+    """What a cluster offers."""
+
+    cores: int
+    widest: int
+    """The most cores of one machine."""
+    gpus: int
 
 
 def cores() -> int:

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 
 from fedco.callbacks import Callback
-from fedco.engine import frozen, sites
-from fedco.engine.evaluation import Scores, evaluate, evaluate_own, rows_to_evaluate
+from fedco.engine import sites
+from fedco.engine.census import Census, largest_first
+from fedco.engine.evaluation import Scores, evaluate, evaluate_own
 from fedco.engine.finishing import Finishing
 from fedco.engine.folder import RunFolder
 from fedco.engine.measures import MOST_CLASSES
 from fedco.engine.store import as_tensors
-from fedco.engine.summary import summarise
-from fedco.engine.sums import Sum
+from fedco.engine.summary import model_tensors, summarise
+from fedco.engine.sums import Sum, traffic
 from fedco.engine.training import SENT, Train
 from fedco.engine.worker import Executor, Worker
 from fedco.errors import Diverged
@@ -26,16 +27,16 @@ from fedco.methods.context import Server, Total
 from fedco.models.weights import Weights
 from fedco.seeds import Purpose, stream
 
-BYTES_PER_NUMBER = 4
-
 
 class Federation:
     """Takes a run from its last checkpoint to its end."""
 
-    def __init__(self, worker: Worker, executor: Executor, folder: RunFolder, listener: Listener) -> None:
+    def __init__(
+        self, worker: Worker, census: Census, executor: Executor, folder: RunFolder, listener: Listener
+    ) -> None:
         self.worker, self.executor, self.folder, self.listener = worker, executor, folder, listener
-        self.config, self.method = worker.config, worker.method
-        self.sizes = np.diff(worker.shards.bounds)
+        self.config, self.method, self.census = worker.config, worker.method, census
+        self.sizes = census.sizes.sum(keepdims=True) if self.method.reference == "pooled" else census.sizes
         self.per_round = min(self.config.per_round or len(self.sizes), len(self.sizes))
 
     def run(self, server: Server, callbacks: Sequence[Callback] = ()) -> None:
@@ -60,48 +61,47 @@ class Federation:
         self._conclude(server, delivered, {**scores.headline(), **scores.details(), **scores.further()})
 
     def _conclude(self, server: Server, delivered: Weights, found: dict[str, Any]) -> None:
-        job = self.worker.job
-        owned = self.config.partition == "natural" and job.test_owners() is not None
-        if self.config.alone or (owned and max(len(job.shards), len(job.data.classes)) <= MOST_CLASSES):
-            found["sites"] = sites.judge(job, self.executor, delivered, self.listener)
+        census = self.census
+        owned = self.config.partition == "natural" and census.own_tests is not None
+        if self.config.alone or (owned and max(census.counts.shape) <= MOST_CLASSES):
+            found["sites"] = sites.judge(self.config, census, self.executor, delivered, self.listener)
         if self.worker.kept and self.method.reference != "pooled":
             # The layers that clients keep were trained with the model as it was before any finishing step.
             shared = self.method.deliver(server)
-            found["own_accuracy"] = evaluate_own(job, self.executor, shared, server.round, self.listener)
+            found["own_accuracy"] = evaluate_own(census, self.executor, shared, server.round, self.listener)
         self.worker.load(delivered)
-        summary = summarise(self.worker, found, self.folder.metrics())
-        model, shape = self.worker.replica.network.model, tuple(job.inputs["input_shape"])
-        tensors = frozen.whole(model, job.data, shape, self.config) if self.config.freeze else model.state_dict()
-        self.folder.finish(tensors, summary)
+        self.folder.finish(model_tensors(self.worker), summarise(self.worker, found, self.folder.metrics()))
 
     def sample(self, round: int) -> list[int]:
-        """The round's clients, largest first so that no worker starts a long one late."""
         rng = stream(self.config.seed, Purpose.SAMPLING, round)
-        chosen = np.sort(rng.choice(len(self.sizes), self.per_round, replace=False))
-        return chosen[np.argsort(-self.sizes[chosen], kind="stable")].tolist()
+        return largest_first(np.sort(rng.choice(len(self.sizes), self.per_round, replace=False)), self.sizes)
 
     def train_round(self, server: Server, clients: list[int]) -> dict[str, Any]:
         began = perf_counter()
         samples = int(self.sizes[clients].sum())
-        request = Train(server.round + 1, server.weights, dict(server.shared), samples)
+        request = Train(server.round + 1, server.weights, dict(server.shared), samples, int(self.sizes.sum()))
         total = self.executor.exchange(request, list(enumerate(clients)), self.listener.advance)
         if total.read("weight") == 0:
             self.listener.note(
                 f"Every client has weight zero in round {request.round}. It runs again, weighted by size."
             )
             total = self.executor.exchange(replace(request, by_size=True), list(enumerate(clients)), lambda _: None)
+        asked, clients = clients, total.facts.get("clients", clients)
         weight = float(total.read("weight"))
         server.weights = self._aggregate(server, total, weight, len(clients))
         server.round += 1
-        sent = 0 if self.method.reference else BYTES_PER_NUMBER * len(clients)
+        trained, sent = int(self.sizes[clients].sum()), 0 if self.method.reference else len(clients)
+        down = sum(tensor.numel() for tensor in [*request.weights, *request.shared.values()])
         metrics: dict[str, Any] = {
             "round": server.round,
             "seconds": perf_counter() - began,
-            "train_samples": samples * self.config.epochs,
-            "train_loss": float(total.read("loss")),
-            "bytes_down": sent * sum(tensor.numel() for tensor in [*request.weights, *request.shared.values()]),
-            "bytes_up": sent * sum(value.size for value in total.values.values()),
+            "train_samples": trained * self.config.epochs,
+            "train_loss": float(total.read("loss", trained / samples)),
+            **traffic(total, sent * down, sent * sum(value.size for value in total.values.values())),
+            **total.facts,
         }
+        if absent := sorted({*asked} - {*clients}):
+            metrics["absent"] = absent
         if self.method.weighs:
             metrics["weights"] = {
                 str(client): float(f"{total.records[client] / weight:.6g}") for client in sorted(clients)
@@ -126,13 +126,12 @@ class Federation:
         weights = self.method.deliver(server)
         if not self.method.finishers:
             return weights
-        began, finishing = perf_counter(), Finishing(self.worker, self.executor, self.listener, self.per_round)
-        with self.folder.store.fresh_notes():
-            weights = finishing.run(server, weights)
-        size = 0 if self.method.reference else BYTES_PER_NUMBER
+        began = perf_counter()
+        finishing = Finishing(self.worker, self.executor, self.listener, self.sizes, self.per_round)
+        weights = finishing.run(server, weights)
         metrics["seconds"] += perf_counter() - began
-        metrics["bytes_down"] += size * finishing.numbers_down
-        metrics["bytes_up"] += size * finishing.numbers_up
+        for key, size in finishing.traffic.items():
+            metrics[key] += 0 if self.method.reference else size
         metrics["finishing_exchanges"] = finishing.questions
         return weights
 
@@ -149,7 +148,7 @@ class Federation:
     def _evaluate(self, weights: Weights, final: bool) -> Scores:
         # A forward pass is about a third of a training step, in whose samples progress is counted.
         advance = self.listener.advance
-        return evaluate(self.worker.job, self.executor, weights, final, lambda rows: advance(rows // 3))
+        return evaluate(self.census, self.executor, weights, final, lambda rows: advance(rows // 3))
 
     def _evaluates(self, round: int) -> bool:
         every = self.config.eval_every
@@ -158,4 +157,5 @@ class Federation:
     def _work_left(self, done: int) -> int:
         left = range(done + 1, self.config.rounds + 1)
         training = len(left) * self.config.epochs * self.per_round * self.sizes.mean()
-        return int(training) + sum(map(self._evaluates, left)) * (rows_to_evaluate(self.worker.job) // 3)
+        tested = self.census.test_rows + self.census.validation_rows
+        return int(training) + sum(map(self._evaluates, left)) * (tested // 3)

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedco.config import Config
 from fedco.engine import measures
+from fedco.engine.census import Census, largest_first
 from fedco.engine.job import Job
 from fedco.engine.sums import Sum
 from fedco.engine.training import Train, train_client
@@ -21,10 +23,13 @@ from fedco.seeds import Purpose, global_generators, stream
 class Judge:
     """Its items are clients that have test rows."""
 
-    delivered: Weights
+    weights: Weights
+
+    def owner(self, item: int) -> int:
+        return item
 
     def serve(self, worker: Worker, item: int, total: Sum) -> Work:
-        test, rows, models = worker.job.data.test, _test_rows(worker.job, item), {"federated": self.delivered}
+        test, rows, models = worker.job.data.test, _test_rows(worker.job, item), {"federated": self.weights}
         if worker.config.alone and (own := (yield from _alone(worker.once("plain", worker.plain), item))):
             models["alone"] = own
         for name, weights in models.items():
@@ -38,7 +43,7 @@ class Judge:
 
 def _alone(worker: Worker, index: int) -> Generator[int, None, Weights | None]:
     """From the run's initial weights, in the run's rounds, on plain cross-entropy. None if that diverges."""
-    client = Train(0, worker.initial, {}, 1).client(worker, 0, index)
+    client = Train(0, worker.initial, {}, 1, 1).client(worker, 0, index)
     worker.load(client.start)
     try:
         for round in range(1, worker.config.rounds + 1):
@@ -50,9 +55,12 @@ def _alone(worker: Worker, index: int) -> Generator[int, None, Weights | None]:
     return worker.weights()
 
 
-def judge(job: Job, executor: Executor, delivered: Weights, listener: Listener) -> list[dict[str, Any]]:
-    config, sizes = job.config, np.diff(job.shards.bounds)
-    tested = [client for client in np.argsort(-sizes, kind="stable").tolist() if len(_test_rows(job, client))]
+def judge(
+    config: Config, census: Census, executor: Executor, delivered: Weights, listener: Listener
+) -> list[dict[str, Any]]:
+    sizes = census.sizes
+    tests = np.full(len(sizes), census.test_rows) if census.own_tests is None else census.own_tests
+    tested = largest_first(np.flatnonzero(tests), sizes)
     if config.alone:
         listener.begin("Training each site alone", int(sizes[tested].sum()) * config.rounds * config.epochs)
     total = executor.exchange(Judge(delivered), tested, listener.advance)
@@ -62,9 +70,9 @@ def judge(job: Job, executor: Executor, delivered: Weights, listener: Listener) 
         return measures.figures(total.read(key), area) if key in total.values else None
 
     return [
-        {"name": name, "train_rows": int(sizes[client]), "test_rows": len(_test_rows(job, client))}
+        {"name": name, "train_rows": int(sizes[client]), "test_rows": int(tests[client])}
         | {model: figures(f"{client} {model}") for model in ("federated", "alone")[: 1 + config.alone]}
-        for client, name in enumerate(job.client_names())
+        for client, name in enumerate(census.names)
     ]
 
 

@@ -1,6 +1,7 @@
 """Tensor files that are whole or absent, and the clients' state on disk."""
 
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from numbers import Real
@@ -71,6 +72,17 @@ class ClientStore:
             for client in clients:
                 for file in self._files(client, round + 1)[:-1]:
                     file.unlink()
+
+    def rewind(self, client: int, round: int) -> None:
+        """Keep only the state that the client had after `round`, the last in which its update counted."""
+        kept = self._files(client, round + 1)[-1:]
+        for file in set(self._files(client, sys.maxsize)) - set(kept):
+            file.unlink()
+
+    def files(self, clients: Iterable[int]) -> list[Path]:
+        """All that is stored of these clients, with their notes."""
+        stores = [store for store in (self, self.notes()) if store.root.exists()]
+        return [file for client in clients for store in stores for file in store._files(client, sys.maxsize)]
 
     def notes(self) -> "ClientStore":
         """For what clients keep from one question of a finishing step to the next."""

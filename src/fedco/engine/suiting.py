@@ -58,14 +58,14 @@ def with_partition(config: Config, data: Data) -> Config:
     return _with_defaults(config, {"partition": "natural"} if wanted else {})
 
 
-def with_training(config: Config, data: Data, clients: int) -> Config:
+def with_training(config: Config, data: Data, clients: int, rows: int) -> Config:
     """Arrays and public data sets keep the usual settings, so that studies compare."""
     found: dict[str, Any] = {"model": factory.default_for(data.input_shape)}
     if data.is_images and data.input_shape[1] == data.input_shape[2]:
         found["image_size"] = data.input_shape[1]
     tuning = pretrained.is_named(config.model) and not config.freeze
     if data.kind in STEPS or tuning:
-        size = len(data.train.y) / clients  # which neither a seed nor a validation split changes
+        size = rows / clients  # which neither a seed nor a validation split changes
         found["batch_size"] = min(max(2 ** int(log2(max(size / 8, 1))), 16), 64)
         batches = ceil(size / _with_defaults(config, found).batch_size)
         steps = STEPS["pretrained" if tuning else "frozen" if config.freeze else data.kind]

@@ -1,11 +1,22 @@
-"""What `summary.json` says of a finished run."""
+"""What a finished run delivers: its model, and what `summary.json` says."""
 
 import platform
 from importlib.metadata import version
 from typing import Any
 
+from torch import Tensor
+
+from fedco.engine import frozen
 from fedco.engine.worker import Worker
 from fedco.records import FORMAT
+
+
+def model_tensors(worker: Worker) -> dict[str, Tensor]:
+    """The model that `worker` has loaded, as `model.safetensors` holds it."""
+    job, model = worker.job, worker.replica.network.model
+    shape = tuple(job.inputs["input_shape"])
+    found = frozen.whole(model, job.data, shape, worker.config) if worker.config.freeze else model.state_dict()
+    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
 
 
 def summarise(worker: Worker, scores: dict[str, Any], metrics: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Sums in 64-bit fixed point, which come out the same in any order and any grouping."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from fedco.jit import kernel
 SCALE = 2.0**36
 """Numbers are kept to 1.5e-11, and a sum may reach 6.7e7."""
 LIMIT = 2**62
+BYTES_PER_NUMBER = 4
 LARGE = 1 << 16
 """Fewer numbers than this are added sooner on the host."""
 
@@ -44,6 +46,8 @@ class Sum:
     """The sum of each contribution's largest term. Below LIMIT, no order of addition can have overflowed."""
     records: dict[int, float] = field(default_factory=dict)
     """One figure for each client, for the report alone."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What the executor adds to a round's metrics. Where clients can be absent, "clients" are those in the sum."""
 
     def add(self, key: str, value: Tensor | float, minus: Tensor | None = None, factor: float = 1.0) -> None:
         """Add factor · (value − minus). Raises OverflowError if that is not finite, or past the range."""
@@ -97,6 +101,12 @@ class DeviceSum(Sum):
     def fetched(self) -> Sum:
         values = self.values | {key: value.cpu().numpy() for key, value in self.large.items()}
         return Sum(values, self.reach, self.records)
+
+
+def traffic(total: Sum, down: int, up: int) -> dict[str, int]:
+    """The bytes of an exchange as the executor has counted them, or else those of so many numbers."""
+    numbers = {"bytes_down": down, "bytes_up": up}
+    return {key: total.facts.get(key, BYTES_PER_NUMBER * count) for key, count in numbers.items()}
 
 
 def _matching[Slot: (np.ndarray, Tensor)](key: str, total: Slot, shape: tuple[int, ...]) -> Slot:

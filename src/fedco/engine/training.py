@@ -27,8 +27,13 @@ class Train:
     shared: dict[str, Tensor]
     samples: int
     """Of the round's clients together. Weights are divided by it, which keeps the sums in range."""
+    population: int
+    """The samples of all clients."""
     by_size: bool = False
     """Weight by size, whatever the method says."""
+
+    def owner(self, item: tuple[int, int]) -> int:
+        return item[1]
 
     def serve(self, worker: Worker, item: tuple[int, int], total: Sum) -> Work:
         rank, index = item
@@ -62,7 +67,7 @@ class Train:
             config=config,
             labels=labels,
             counts=torch.bincount(labels, minlength=len(data.classes)).float(),
-            population=len(worker.shards.rows),
+            population=self.population,
             steps=config.epochs * (len(batch_bounds(len(rows), config.batch_size)) - 1),
             start=start,
             shared=shared,

@@ -23,7 +23,7 @@ from fedco.methods.context import Frozen
 from fedco.methods.method import Method
 from fedco.methods.survey import Anatomy
 from fedco.models import factory
-from fedco.models.network import BatchNorm, Network, Outputs, inference_batch
+from fedco.models.network import BatchNorm, Network, Outputs, example_of, inference_batch
 from fedco.models.weights import Binding, Weights
 from fedco.seeds import Purpose, global_generators, stream
 
@@ -45,8 +45,14 @@ class Request(Protocol):
 
     def serve(self, worker: "Worker", item: Any, total: Sum) -> Work: ...
 
+    def owner(self, item: Any) -> int | None:
+        """The client whose rows and state the item needs, if there is one."""
+
 
 class Executor(Protocol):
+    def start(self, worker: "Worker", note: Callable[[str], None]) -> None:
+        """`worker` is the server's own, whose job the others take."""
+
     def exchange(self, request: Request, items: list[Any], advance: Advance) -> Sum:
         """Have every item served, beginning with the first."""
 
@@ -63,11 +69,12 @@ class Worker:
     global_weights: Weights
     """What `broadcast` runs for the client in training."""
 
-    def __init__(self, job: Job, note: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, note: Callable[[str], None], trains: bool = True) -> None:
+        """A server whose clients train on other machines leaves the device and the precision to those."""
         config = job.config
-        self.job, self.device = job, config.device
+        self.job, self.device = job, config.device if trains else "cpu"
         self.batcher = Batcher(job.data, config.augment)
-        self._example = self.batcher.plain(job.data.train.x, np.resize(job.shards.rows[:4], 4))
+        self._example = example_of(job.data.input_shape)
         model, head = self._build()
         norms = {name: layer for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
         tracking = {name: layer.eps for name, layer in norms.items() if layer.track_running_stats and layer.training}
@@ -79,13 +86,14 @@ class Worker:
             "sgd": config.optimizer == "sgd",
         }
         self.method, parts = registry.assemble(job.method, config, {need for need in offers if offers[need]}, note)
-        self.config = config.model_copy(update={"parts": parts, "precision": self._precision(model)})
+        precision = self._precision(model) if trains else config.precision
+        self.config = config.model_copy(update={"parts": parts, "precision": precision})
         self.shards = job.shards.pooled() if self.method.reference == "pooled" else job.shards
         if self.device == "cuda":
             self.batcher = ResidentBatcher(job.data, config.augment, "cuda", torch.cuda.mem_get_info()[0] // 4)
         binding = Binding(model.to(self.device))
-        self.replica = Replica(self._network(model, head, note), binding)
-        if self.config.precision == "bf16" and not self.replica.network.bf16:
+        self.replica = Replica(self._network(model, head, note) if trains else Network(model, head), binding)
+        if trains and precision == "bf16" and not self.replica.network.bf16:
             note("Computing in fp32, since this processor has no bf16 arithmetic for the fast path.")
             self.config = self.config.model_copy(update={"precision": "fp32"})
         self.job = replace(job, config=self.config)

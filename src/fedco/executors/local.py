@@ -9,7 +9,7 @@ from typing import Any
 
 from fedco.engine.sums import Sum
 from fedco.engine.worker import Advance, Request, Worker
-from fedco.errors import FedcoError, RunError, describe
+from fedco.errors import FedcoError, RunError, WorkerLost, describe
 from fedco.executors.board import Board, Receipt
 from fedco.executors.seats import seat_for
 from fedco.process import Child
@@ -26,7 +26,6 @@ class LocalExecutor:
         self._remotes = [_Remote(self._jobs, self._requests, environment) for environment in children]
 
     def start(self, worker: Worker, note: Callable[[str], None]) -> None:
-        """`worker` is this process's own, whose job the children take."""
         try:
             receipt = self._jobs.put(worker.job if self._remotes else None)
         except Exception as error:
@@ -125,7 +124,7 @@ class _Remote:
         try:
             yield
         except (EOFError, ConnectionError):
-            raise RunError(f"A worker {self._child.ending()}. If memory ran out, use fewer --workers.") from None
+            raise WorkerLost(f"A worker {self._child.ending()}. If memory ran out, use fewer --workers.") from None
 
 
 def _drain(queue: deque[Any]) -> Iterator[Any]:

@@ -70,17 +70,20 @@ def canonical(method: str) -> str:
     """The method as a configuration records it."""
     return "+".join(
         userfile.absolute(name) if userfile.is_reference(name) else name.lower().replace("_", "-")
-        for name in _names(method)
+        for name in names(method)
     )
 
 
+def loaded(source: MethodSource) -> list[Any]:
+    """The same method, with each FILE.py:CLASS replaced by the class."""
+    found = _pieces(source)
+    return [userfile.load(one) if isinstance(one, str) and userfile.is_reference(one) else one for one in found]
+
+
 def choices(source: MethodSource) -> list[Choice]:
-    found: list[Choice] = []
-    for item in source if isinstance(source, list | tuple) else [source]:
-        for name in _names(canonical(item)) if isinstance(item, str) else [item]:
-            found += _expand(name)
-    names = [choice.kind.name for choice in found]
-    if twice := [name for name in names if names.count(name) > 1]:
+    found = [choice for piece in _pieces(source) for choice in _expand(piece)]
+    chosen = [choice.kind.name for choice in found]
+    if twice := [name for name in chosen if chosen.count(name) > 1]:
         raise UserError(f"The method has {twice[0]} twice. Name each part once; `fedco methods` shows what names hold.")
     return found
 
@@ -115,7 +118,12 @@ def assemble(
     return Method(parts), recorded
 
 
-def _names(method: str) -> list[str]:
+def _pieces(source: MethodSource) -> list[Any]:
+    items = source if isinstance(source, list | tuple) else [source]
+    return [piece for item in items for piece in (names(canonical(item)) if isinstance(item, str) else [item])]
+
+
+def names(method: str) -> list[str]:
     # A path may hold a plus sign itself, and ends where the class's name does.
     return [name.strip() for name in re.findall(r"(?:^|\+)(\s*[/~.].*?\.py:\w+\s*|[^+]*)", method)]
 

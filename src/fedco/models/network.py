@@ -26,6 +26,12 @@ def inference_batch(shape: Sequence[int], device: str) -> int:
     return min(1024, max(8, (2**19 if device == "cuda" else 2**17) // prod(shape[1:])))
 
 
+def example_of(shape: Sequence[int]) -> Tensor:
+    """A batch on which to try a model. It is noise, so that machines with different rows come to one verdict."""
+    x = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
 class Network:
     """A model on stock PyTorch. The fast path overrides `_training` and `_frozen`, and shares the model's tensors."""
 

@@ -1,5 +1,6 @@
 """The page of one run."""
 
+from collections import Counter
 from itertools import accumulate
 
 import numpy as np
@@ -32,6 +33,11 @@ def run_page(run: Result) -> Page:
     notices = []
     if not run.summary:
         notices.append(f"This run has not finished: it has had {len(run.metrics):,} of {config['rounds']:,} rounds.")
+    for client, missed in sorted(Counter(one for line in run.metrics for one in line.get("absent", [])).items()):
+        drawn = sum(client in line["clients"] + line.get("absent", []) for line in run.metrics)
+        notices.append(f"{shorten(split.names[client], 40)} missed {missed:,} of its {counted(drawn, 'round')}.")
+    if "test_rows" in run.summary:
+        notices.append(f"Not every site was there for the last test, which had {run.summary['test_rows']:,} rows.")
     versions = {"version": run.summary.get("versions", {})}
     return Page(
         f"{shorten(config['method'], 80)} on {data_name(config)}",

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from fedco.config import FROM_PYTHON
+from fedco.config import FROM_PYTHON, PLACEMENT
 from fedco.data import sources
 from fedco.engine import job as jobs
 from fedco.engine import suiting
@@ -20,7 +20,7 @@ from fedco.study import tuning
 from fedco.study.grid import Grid, flatten
 from fedco.study.results import Entry, Plan, Point, spell, spell_value
 
-_NO_EFFECT = ("method", "seed", "workers", "device", "tensorboard")
+_NO_EFFECT = ("method", "seed", "tensorboard", *PLACEMENT)
 """Settings that are left out when cells are matched. The method is matched by its parts."""
 _CHANGED = {
     "data": "The data is not the data on which this comparison began",
@@ -57,7 +57,7 @@ def _cells(grid: Grid, listener: Listener) -> Iterator[Entry]:
             grid.objects["data"] = loaded
     for seed in plan.seeds:
         for point in grid.points():
-            job = jobs.plan(*grid.configure(plan.baseline, seed, point), listener)
+            job = jobs.plan(*grid.configure(plan.baseline, seed, point), listener, grid.cluster)
             listener = Listener()  # the data's notes and progress are wanted once
             # What suits the first cell's data holds for all, or a sweep would change more than its own setting.
             suited = job.config.model_fields_set - {*plan.settings, *plan.sweep}
@@ -70,7 +70,8 @@ def _cells(grid: Grid, listener: Listener) -> Iterator[Entry]:
                 own, tunable = parts[key]
                 yield Entry(method=method, seed=seed, point=point, folder="", tunable=tunable, resolved=shared | own)
     for point in grid.points() if plan.tune else []:
-        jobs.plan(*grid.configure(plan.baseline, tuning.SEED, point | tuning.conditions(plan, point)), listener)
+        trial = grid.configure(plan.baseline, tuning.SEED, point | tuning.conditions(plan, point))
+        jobs.plan(*trial, listener, grid.cluster)
 
 
 def _try_out(
@@ -81,7 +82,7 @@ def _try_out(
     # Without the fast path, whose kernels would be compiled for nothing.
     plain = job.config.engine.model_copy(update={"fast": False})
     config = job.config.model_copy(update={"method": config.method, "parts": config.parts, "engine": plain})
-    worker = Worker(replace(job, config=config, method=grid.methods[method]), note)
+    worker = Worker(replace(job, config=config, method=grid.methods[method]), note, trains=not grid.cluster)
     parts = worker.method.parts
     # The plain server step is what a method has anyway.
     found: dict[str, Any] = {"parts": [part.name for part in parts if part.name != "fedavg"]}

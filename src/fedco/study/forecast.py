@@ -13,6 +13,7 @@ import numpy as np
 from fedco.data.dataset import Split
 from fedco.engine import job as jobs
 from fedco.engine import machine
+from fedco.engine.census import Census
 from fedco.engine.evaluation import evaluate
 from fedco.engine.folder import RunFolder
 from fedco.engine.rounds import Federation
@@ -50,8 +51,8 @@ def announce(grid: Grid, folder: Path | None, listener: Listener) -> None:
     for kind, cell in alike.items():
         paces[kind] = _measure(grid, cell)
         listener.advance(1)
-    workers = processes(grid)
-    total = sum(seconds(cell, rounds, paces[_kind(cell)]) for cell, rounds in left) / min(workers, machine.cores())
+    workers, cores = processes(grid), grid.cluster.cores if grid.cluster else machine.cores()
+    total = sum(seconds(cell, rounds, paces[_kind(cell)]) for cell, rounds in left) / min(workers, cores)
     listener.note(f"Expected time: about {spoken(total)} for {len(left)} runs, workers: {workers}")
 
 
@@ -96,16 +97,16 @@ def _measure(grid: Grid, cell: Entry) -> Pace:
         folder, worker = RunFolder(Path(scratch)), Worker(brief, lambda _: None)
         worker.store = folder.store
         executor.start(worker, lambda _: None)
-        server = Server(worker.initial)
+        server, census = Server(worker.initial), Census.of(brief)
         # The first pass loads kernels, and some methods do more from their second round on.
         for _ in range(2):
             steps, began = _Steps(), perf_counter()
             try:
-                Federation(worker, executor, folder, steps).train_round(server, [0])
+                Federation(worker, census, executor, folder, steps).train_round(server, [0])
             except Diverged:
                 return Pace(0, 0, 0)
             trained = perf_counter()
-            evaluate(worker.job, executor, server.weights, False, lambda _: None)
+            evaluate(census, executor, server.weights, False, lambda _: None)
             evaluation = perf_counter() - trained
     step = min((later - earlier for earlier, later in pairwise(steps.times)), default=trained - began)
     epoch, scale = step * len(steps.times), len(job.shards.rows) / len(brief.shards.rows)

@@ -15,6 +15,7 @@ from pydantic import Field
 from fedco import userfile
 from fedco.config import FROM_PYTHON, Config, Settings, merge, setting_names, validate
 from fedco.engine.job import configure
+from fedco.engine.machine import Room
 from fedco.errors import UserError, unknown
 from fedco.methods import registry
 from fedco.methods.registry import MethodSource
@@ -22,7 +23,8 @@ from fedco.study.results import Plan, Point, spell
 
 SEEDS = 3
 MAX_CELLS = 100_000
-_NOT_SWEPT = {"seed": "Use --seeds N.", "method": "Use --methods.", "workers": "It changes no result."}
+_NOT_SWEPT = {"seed": "Use --seeds N.", "method": "Use --methods."}
+_NOT_SWEPT |= dict.fromkeys(("workers", "executor", "ray_address"), "It changes no result.")
 
 Methods = str | Iterable[MethodSource] | Mapping[str, MethodSource]
 
@@ -54,6 +56,7 @@ class Grid:
     methods: dict[str, MethodSource]
     objects: dict[str, Any]
     workers: int | None
+    cluster: Room | None = None
 
     def points(self) -> list[Point]:
         return [dict(zip(self.plan.sweep, values, strict=True)) for values in product(*self.plan.sweep.values())]

@@ -54,7 +54,7 @@ def run_all(tasks: list[Task], objects: Objects, workers: int, gpus: list[dict[s
                 lane = stack.enter_context(closing(_Lane(board, receipt, environment, watcher)))
                 helping.append(lane.help(queue, workers // lanes))
         for task in _take(queue, workers - (lanes - 1) * (workers // max(lanes, 1))):
-            watcher.ended(task, _attempt(task, objects, watcher.round))
+            watcher.ended(task, attempt(task, objects, watcher.round))
         for future in helping:
             if not future.cancel():
                 future.result()
@@ -72,7 +72,7 @@ def serve(parent: Connection, board: int) -> None:
         return
     parent.send(None)
     while True:
-        parent.send(_attempt(parent.recv(), objects, lambda _: parent.send("round")))
+        parent.send(attempt(parent.recv(), objects, lambda _: parent.send("round")))
 
 
 class _Rounds(Listener):
@@ -83,7 +83,7 @@ class _Rounds(Listener):
         self._report(self._task)
 
 
-def _attempt(task: Task, objects: Objects, report: Callable[[Task], None]) -> Failure | None:
+def attempt(task: Task, objects: Objects, report: Callable[[Task], None]) -> Failure | None:
     try:
         execute(task.config, objects[task.method], task.folder, _Rounds(task, report), fresh=False, one_gpu=True)
     except Exception as error:

@@ -3,7 +3,8 @@
 import json
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 
@@ -14,8 +15,9 @@ from fedco.engine import machine
 from fedco.engine.folder import RunFolder, next_free
 from fedco.errors import RunError, UserError
 from fedco.events import Listener
+from fedco.executors.ray.cluster import connected
 from fedco.records import CHECKPOINT, REPORT, write_whole
-from fedco.study import exports, pool, tuning
+from fedco.study import cluster, exports, pool, tuning
 from fedco.study.design import design
 from fedco.study.grid import Grid, Request, lay_out
 from fedco.study.results import FAILURE, PLAN, Cell, Comparison, Entry, Plan, spell
@@ -31,7 +33,7 @@ def compare(
     with ExitStack() as stack:
         if begun := out and Comparison.holds(out):
             stack.enter_context(RunFolder(out).locked())
-        grid = prepare(request, out, listener)
+        grid = stack.enter_context(prepared(request, out, listener))
         checked(grid)
         folder = out or next_free()
         if not begun:
@@ -46,16 +48,20 @@ def compare(
     return comparison
 
 
-def prepare(request: Request, folder: Path | None, listener: Listener) -> Grid:
-    """Check every cell, against the folder too, and write nothing."""
+@contextmanager
+def prepared(request: Request, folder: Path | None, listener: Listener) -> Iterator[Grid]:
+    """Check every cell, against the folder too, and write nothing. The grid's cluster lasts until the end."""
     before = Plan.read(folder) if folder and Comparison.holds(folder) else None
     if folder and not before:
         _refuse_if_used(folder)
     grid = lay_out(request, before)
-    listener.begin("Checking the cells", 0)
-    with machine.tuned(1):  # on a busy machine, threads wait far longer for each other than such small work takes
-        design(grid, before, listener)
-    return grid
+    config, _ = grid.configure(grid.plan.baseline, grid.plan.seeds[0], grid.points()[0])
+    with connected(config.ray_address) if config.executor == "ray" else nullcontext() as room:
+        grid = replace(grid, cluster=room)
+        listener.begin("Checking the cells", 0)
+        with machine.tuned(1):  # on a busy machine, threads wait far longer for each other than such small work takes
+            design(grid, before, listener)
+        yield grid
 
 
 def _how_to_go_on(folder: Path) -> str:
@@ -68,12 +74,14 @@ def _how_to_go_on(folder: Path) -> str:
 def processes(grid: Grid) -> int:
     """How many may train at once."""
     if _on_gpu(grid):
-        return grid.workers or len(machine.gpus())
-    return grid.workers or max(1, machine.cores() // grid.plan.settings.get("engine.threads", 1))
+        return grid.workers or (grid.cluster.gpus if grid.cluster else len(machine.gpus()))
+    cores = grid.cluster.cores if grid.cluster else machine.cores()
+    return grid.workers or max(1, cores // grid.plan.settings.get("engine.threads", 1))
 
 
 def _on_gpu(grid: Grid) -> bool:
-    return grid.plan.settings.get("device") != "cpu" and torch.cuda.is_available()
+    has_one = grid.cluster.gpus > 0 if grid.cluster else torch.cuda.is_available()
+    return grid.plan.settings.get("device") != "cpu" and has_one
 
 
 def unfinished(entries: list[Entry], folder: Path) -> dict[str, tuple[Entry, int]]:
@@ -139,7 +147,10 @@ class _Progress:
         self.listener.note(f"{stage}: {len(tasks)} of {total} runs to do, workers: {workers}")
         self.listener.begin(stage, sum(rounds * entry.resolved["epochs"] for entry, rounds in left.values()))
         watcher = pool.Watcher(self.listener.note, lambda task: self.listener.advance(task.config.epochs), ended)
-        pool.run_all(tasks, objects, workers, machine.gpus() if _on_gpu(self.grid) else [], watcher)
+        if self.grid.cluster:
+            cluster.run_all(tasks, objects, workers, _on_gpu(self.grid), watcher)
+        else:
+            pool.run_all(tasks, objects, workers, machine.gpus() if _on_gpu(self.grid) else [], watcher)
 
     def _outcome(self, cell: Cell) -> str:
         trial = self.plan.tune and cell.seed == tuning.SEED

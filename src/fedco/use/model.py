@@ -18,7 +18,7 @@ from fedco.engine.job import configure
 from fedco.errors import UserError
 from fedco.events import Listener
 from fedco.models import factory, pretrained
-from fedco.models.network import Network, inference_batch
+from fedco.models.network import Network, example_of, inference_batch
 from fedco.records import MODEL, Result
 from fedco.seeds import unseen_draws
 from fedco.use import inputs
@@ -59,7 +59,7 @@ class Model:
         with unseen_draws():
             if pretrained.is_named(chosen):  # whose own weights need not be fetched
                 chosen = pretrained.build(chosen, len(self.classes), trained=False)
-            self.module, _ = factory.build(chosen, len(self.classes), torch.randn(2, *shape), config.projection)
+            self.module, _ = factory.build(chosen, len(self.classes), example_of(shape), config.projection)
         try:
             stored = run.state_dict()
             self.module.eval().load_state_dict(self.module.state_dict() | stored)
@@ -81,7 +81,7 @@ class Model:
         shape = self.summary["input_shape"]
         network = Network(self.module, None)
         if count * np.prod(shape) >= WORTH_REWRITING:
-            network = accelerate(self.module, None, torch.randn(4, *shape), False, lambda _: None)
+            network = accelerate(self.module, None, example_of(shape), False, lambda _: None)
         forward = network.frozen(exact=True)
         for block in blocks:
             for batch in np.array_split(block, -(-len(block) // inference_batch(shape, "cpu"))):

@@ -1,0 +1,1 @@
+"""A Ray cluster. Ray is imported only once a run asks for it."""

@@ -1,0 +1,1 @@
+"""A real federation: a coordinator with no data, and sites that dial it."""

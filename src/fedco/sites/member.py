@@ -1,0 +1,199 @@
+"""A site: it asks the coordinator for work, does it on its own rows, and keeps its own state and log."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from rich.filesize import decimal
+
+from fedco.config import Config
+from fedco.data import samples
+from fedco.engine import machine
+from fedco.engine.census import Census
+from fedco.engine.evaluation import Evaluate, EvaluateOwn, chunks
+from fedco.engine.finishing import Question
+from fedco.engine.folder import RunFolder
+from fedco.engine.job import Job
+from fedco.engine.summary import model_tensors, summarise
+from fedco.engine.sums import Sum
+from fedco.engine.training import Train
+from fedco.engine.worker import Request, Worker
+from fedco.errors import Diverged, UserError
+from fedco.events import Listener
+from fedco.executors.local import LocalExecutor
+from fedco.records import CONFIG, SITE, Result, read_json, write_whole
+from fedco.sites import disclosure, messages, terms
+from fedco.sites.agreement import Agreement, Spread
+from fedco.sites.holding import Holding
+from fedco.sites.link import Line
+from fedco.sites.messages import Task, Unsound, pack, unpack
+from fedco.sites.post import MAX_JSON, Courier, Own, limit_for
+from fedco.sites.terms import Plan
+from fedco.sites.trust import Credentials, fingerprint
+
+
+@dataclass(frozen=True)
+class Site:
+    """All that a site's operator decides."""
+
+    credentials: Credentials
+    data: object
+    code: Sequence[str]
+    settings: Mapping[str, Any]
+    out: Path | None
+    consent: Callable[[str], None]
+    """Shows the text, and raises unless the operator agrees."""
+
+
+class Record(BaseModel):
+    run: str
+    consented: list[str] = []
+    """Digests of the texts that the operator has agreed to."""
+    data: str | None = None
+
+
+def join(address: str, site: Site, listener: Listener) -> Result:
+    listener.note(f"{site.credentials.name} dials {address}. Federation: {fingerprint(site.credentials.authority)}")
+    with closing(Line(address, site.credentials)) as line, ExitStack() as stack:
+        courier, member = Courier(line, listener.note), None
+        try:
+            while True:
+                envelope, start = courier.next()
+                if not (member and member.ticket == envelope.plan):
+                    if (found := courier.fetch(envelope.plan, MAX_JSON)) is None:
+                        continue
+                    stack.close()
+                    member = Member(site, envelope.plan, unpack(Plan, found)[0], member, stack, listener)
+                if (found := courier.fetch(envelope.ticket, member.limit, start, envelope.size)) is None:
+                    continue
+                task, body = unpack(Task, found)
+                in_time = courier.send(envelope.ticket, member.do(task, body, envelope.own), task.kind != "deliver")
+                if task.kind == "deliver":
+                    return Result.read(member.folder.path)
+                if not in_time:
+                    listener.note("That came too late, and is not counted.")
+        except Unsound as fault:
+            raise UserError(f"This site refuses the coordinator's message. {fault}.") from None
+
+
+class Member:
+    """A site under one plan. `stack` holds its folder's lock and its worker, until the next plan."""
+
+    def __init__(
+        self, site: Site, ticket: str, plan: Plan, earlier: "Member | None", stack: ExitStack, listener: Listener
+    ) -> None:
+        self.ticket, self.limit, self._plan, self._site, self._listener = ticket, MAX_JSON, plan, site, listener
+        threads = {"engine.threads": plan.settings.get("engine.threads") or machine.cores()}
+        self._config: Config = plan.config(site.code, threads | dict(site.settings))
+        run = hashlib.sha256(plan.run.encode()).hexdigest()[:8]
+        self.folder = RunFolder(site.out or Path("runs", f"{site.credentials.name}-{run}"))
+        same = earlier is not None and earlier._plan.run == plan.run
+        self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
+        stack.enter_context(self.folder.locked())
+        self._record = self._open(run)
+        self._worker: Worker | None = None
+        agreement = plan.agreement
+        if agreement and agreement.scale and (agreement.features or not self._config.freeze):
+            self._equip(agreement, stack)
+
+    def do(self, task: Task, body: bytes, own: Own) -> bytes:
+        """The result, which is in the log by now."""
+        total, what = None, {"task": task.kind} | {k: task.values[k] for k in ("round", "part") if k in task.values}
+        if task.kind in messages.REQUESTS:
+            try:
+                total = self._serve(messages.as_request(task, body, self._ready().initial), own)
+                message = messages.of_sum(total)
+            except Diverged as error:
+                self._listener.note(str(error))
+                message = pack(messages.Result(diverged=True))
+        else:
+            message = pack(self._keep(task, body, own) if task.kind == "deliver" else self._describe(task.kind))
+        disclosure.log(self.folder.path, what, message, total)
+        if task.kind == "train":
+            self._listener.note(f"Round {task.values['round']}/{self._config.rounds}  sending {decimal(len(message))}")
+        return message
+
+    def _describe(self, kind: str) -> BaseModel:
+        self._require_consent(disclosure.before_agreeing(self._holding.offer, self._config))
+        if kind == "offer":
+            return self._holding.offer
+        if not (agreement := self._plan.agreement) or (kind == "features" and not self._config.freeze):
+            raise Unsound(f"It asks for {kind} out of turn")
+        if kind == "tally":
+            return self._holding.tally(agreement, self._config, self._index(agreement))
+        return Spread.of(samples.moments(self._job(agreement).data.train.x))
+
+    def _serve(self, request: Request, own: Own) -> Sum:
+        worker = self._ready()
+        index, items = self._client, [self._client]
+        if isinstance(request, Train | EvaluateOwn):
+            if not 1 <= request.round <= self._config.rounds:
+                raise Unsound(f"It asks for round {request.round}, and the run has {self._config.rounds}")
+            worker.store.rewind(index, own.counted)
+        if isinstance(request, Question):
+            if request.part not in {key for part in worker.method.finishers for key in (part.name, None)}:
+                raise Unsound("It asks a question that the method does not have")
+            worker.store.notes().rewind(index, own.counted)
+        found: list[Any] = [(own.rank, index)] if isinstance(request, Train) else items
+        found = chunks(Census.of(worker.job)) if isinstance(request, Evaluate) else found
+        return self._executor.exchange(request, found, lambda _: None)
+
+    def _keep(self, task: Task, body: bytes, own: Own) -> BaseModel:
+        worker, model, accuracy = self._ready(), messages.tensors(body), task.values.get("test_accuracy")
+        worker.load(worker.initial)
+        messages.require_like(model, model_tensors(worker))
+        if not isinstance(accuracy, float | int):
+            raise Unsound("It has no accuracy")
+        scores = {"rounds": self._config.rounds, "test_accuracy": accuracy, "site_accuracy": own.accuracy}
+        write_whole(self.folder.path / CONFIG, worker.config.to_toml().encode())
+        self.folder.finish(model, summarise(worker, scores, []))
+        shutil.rmtree(worker.store.notes().root, ignore_errors=True)
+        return messages.Result()
+
+    def _equip(self, agreement: Agreement, stack: ExitStack) -> None:
+        job, self._client = self._job(agreement), self._index(agreement)
+        if (self._record.data or job.data.fingerprint) != job.data.fingerprint:
+            raise UserError("The data is not the data on which this run began. Put it back as it was.")
+        config = job.config
+        stack.enter_context(machine.tuned(config.engine.threads or 1, config.device))
+        worker = Worker(job, self._listener.note)
+        self._record.data = job.data.fingerprint
+        self._require_consent(disclosure.before_training(worker, agreement, self._plan.settings))
+        worker.store, self._worker, self.limit = self.folder.store, worker, limit_for(worker)
+        self._executor = stack.enter_context(closing(LocalExecutor(1, config.device, [])))
+        self._executor.start(worker, self._listener.note)
+
+    def _job(self, agreement: Agreement) -> Job:
+        index = self._index(agreement)
+        data = terms.described(agreement, *self._holding.agreed(agreement, index), self._config)
+        return terms.job_of(self._config, agreement, data, index, self._listener)
+
+    def _index(self, agreement: Agreement) -> int:
+        if (name := self._site.credentials.name) not in agreement.sites:
+            raise Unsound(f"Its run does not have {name}")
+        return agreement.sites.index(name)
+
+    def _ready(self) -> Worker:
+        if not self._worker:
+            raise Unsound("It asks for work before the sites have agreed")
+        return self._worker
+
+    def _open(self, run: str) -> Record:
+        path = self.folder.path / SITE
+        record = Record.model_validate(read_json(path)) if path.exists() else None
+        if record and record.run != run and record.data:
+            raise UserError(f"{self.folder.path} holds this site's part in another run. Give another --out.")
+        if not record:
+            self.folder.refuse_if_used()
+        return record.model_copy(update={"run": run}) if record else Record(run=run)
+
+    def _require_consent(self, text: str) -> None:
+        if (digest := hashlib.sha256(text.encode()).hexdigest()) not in self._record.consented:
+            self._site.consent(text)
+            self._record.consented.append(digest)
+        write_whole(self.folder.path / SITE, self._record.model_dump_json().encode())
