@@ -56,6 +56,12 @@ def test_the_saved_model_has_the_logged_accuracy(method, unbroken):
     assert result.test_accuracy == result.metrics[-1]["test_accuracy"] == right.mean()
 
 
+def test_the_recorded_configuration_repeats_the_run(method, train):
+    first = train(**settings(method) | {"momentum": 0.5, "rounds": 2})
+    again = train(config=first.folder / "config.toml", data=awkward_clients()["data"], model=Awkward, epochs=2)
+    assert model_bytes(again) == model_bytes(first)
+
+
 class Scattered:
     """Stands in for the local executor: three workers with their own copies take the items in a shuffled order."""
 

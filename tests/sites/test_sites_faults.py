@@ -13,8 +13,10 @@ import torch
 from safetensors.torch import load_file
 from site_support import HOSPITALS, by_owner, finished, free_address, in_thread, write_hospitals
 from support import Heard, make_vectors, model_bytes, wait_until
+from typer.testing import CliRunner
 
 import fedco
+from fedco.cli.main import app
 from fedco.records import read_metrics
 from fedco.sites import link, post
 from fedco.sites.member import Member
@@ -65,13 +67,8 @@ def test_without_a_quorum_the_round_waits(network, data, train, monkeypatch):
     made, heard = network("012"), Heard()
     monkeypatch.setattr(post, "REMIND", 0.3)
     hold(monkeypatch, "1", lambda task: task.kind == "train", lambda: "Waiting for '1'." in heard.notes)
-    served = made.serve(deadline=0.01, quorum=3, progress=heard, **SETTINGS)
-    sites = [made.join(name, own) for name, own in by_owner(data).items()]
-    real = finished(served)[0]
+    real, _ = made.run(by_owner(data), deadline=0.01, quorum=3, progress=heard, **SETTINGS)
     assert model_bytes(real) == model_bytes(train(data=data, partition="natural", **SETTINGS))
-    # The deadline was too short for the model to be fetched, and it is offered again.
-    fedco.resume(real.folder, deadline=60, progress=False, report=False)
-    assert {model_bytes(site) for site in finished(*sites)} == {model_bytes(real)}
 
 
 def test_finishing_begins_again_when_a_site_leaves_it(network, data, monkeypatch, unguarded):
@@ -154,15 +151,16 @@ def test_a_link_that_falls_silent_is_dialled_again_and_carries_no_plain_text(net
     assert [word for word in (b"turku", b"stent", b"chol", b"parameters", b"fedco") if word in wire.seen] == []
 
 
-def test_killed_processes_go_on_to_the_simulations_model(train, tmp_path):
+def test_killed_processes_go_on_to_the_simulations_model(train, tmp_path, monkeypatch):
     """Through the command line, as the manual has it."""
+    monkeypatch.chdir(tmp_path)
     files, address = write_hospitals(tmp_path), free_address()
     simulated = train(data=tmp_path / "all.csv", label="label", site="site", method="scaffold", rounds=40, alone=False)
     with ExitStack() as stack:
 
         def start(*words):
             command = [sys.executable, "-m", "fedco", *map(str, words)]
-            process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.DEVNULL))
+            process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL))
             stack.callback(process.kill)
             return process
 
@@ -178,7 +176,7 @@ def test_killed_processes_go_on_to_the_simulations_model(train, tmp_path):
             *(["request", n] for n in files),
             *(["admit", "fed", f"{n}.csr"] for n in files),
         ):
-            assert start("federation", *words).wait() == 0
+            assert CliRunner().invoke(app, ["federation", *words]).exit_code == 0
         config = simulated.folder / "config.toml"
         coordinator = start("serve", config, "--federation", "fed", "--listen", address, "--out", "real")
         sites = {name: join(name) for name in files}

@@ -39,14 +39,14 @@ class FedAvgM(Part):
         return server.state["fedavgm.m"]
 
 
-class Momentum(FedAvgM):
+class ServerMomentum(FedAvgM):
     """`fedavgm` with a short memory, which overshoots less in a run of few rounds.
 
         m = βm + Σ pΔ;  x += m
 
     >>> import torch
     >>> server, total = Server(weights=None), Total(torch.ones(1), weight=1, clients=1, sums={})
-    >>> [Momentum().step(server, total).item() for _ in range(3)]
+    >>> [ServerMomentum().step(server, total).item() for _ in range(3)]
     [1.0, 1.5, 1.75]
     """
 

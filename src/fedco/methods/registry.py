@@ -10,7 +10,7 @@ from fedco.config import Config, validate
 from fedco.errors import UserError, unknown
 from fedco.methods.aca import ACA
 from fedco.methods.discriminant import Discriminant
-from fedco.methods.fedavg import FedAvg, FedAvgM, Momentum
+from fedco.methods.fedavg import FedAvg, FedAvgM, ServerMomentum
 from fedco.methods.fedbn import FedBN
 from fedco.methods.feddecorr import FedDecorr
 from fedco.methods.fedexp import FedExP
@@ -34,7 +34,7 @@ from fedco.methods.scaffold import Scaffold
 
 _CLASSES: list[type[Part]] = [
     *(LASA, FeSA, ACA),
-    *(Prior, Momentum, PooledBN, Discriminant, Polish),
+    *(Prior, ServerMomentum, PooledBN, Discriminant, Polish),
     *(FedAvg, FedAvgM, FedAdam, FedYogi, FedAdagrad, FedNova, FedExP),
     *(FedProx, Scaffold, FedLC, FedRS, FedVLS, FedProc, MOON, FedDecorr, FedNTD, FedBN),
     *(Central, Local),
@@ -44,7 +44,7 @@ PARTS = {kind.name: kind for kind in _CLASSES}
 COMBINATIONS: dict[str, dict[str, dict[str, Any]]] = {
     "fedco": {"lasa": {}, "fesa": {}, "aca": {}},
     "fedco-printed": {"lasa": {"form": "printed"}, "fesa": {}, "aca": {"form": "printed"}},
-    "fedco-plus": {"prior": {}, "momentum": {}, "pooledbn": {}, "discriminant": {}, "polish": {}},
+    "fedco-plus": {"prior": {}, "servermomentum": {}, "pooledbn": {}, "discriminant": {}, "polish": {}},
 }
 """Each combination's parts, with the settings that its name fixes."""
 

@@ -176,7 +176,8 @@ class _Coordinator:
         self._office.publish(pack(Plan.of(record.run, config, record.threads, record.agreement)))
         task = Task(kind="deliver", values={"test_accuracy": summary["test_accuracy"]})
         message = pack(task, (result.folder / MODEL).read_bytes())
-        if missed := due.keys() - self._office.ask(message, due, accept, 0, self._config.deadline or DEADLINE).keys():
+        deadline = max(self._config.deadline or DEADLINE, link.TIMEOUT)
+        if missed := due.keys() - self._office.ask(message, due, accept, 0, deadline).keys():
             self._listener.note(f"{listed(sorted(missed))} did not get the model. `fedco resume` offers it again.")
 
     def _job(self, record: Record) -> Job:

@@ -72,10 +72,11 @@ def join(address: str, site: Site, listener: Listener) -> Result:
                 if (found := courier.fetch(envelope.ticket, member.limit, start, envelope.size)) is None:
                     continue
                 task, body = unpack(Task, found)
-                in_time = courier.send(envelope.ticket, member.do(task, body, envelope.own), task.kind != "deliver")
-                if task.kind == "deliver":
+                result = member.do(task, body, envelope.own)
+                if task.kind == "deliver":  # the coordinator may end before its receipt is on its way
+                    courier.send(envelope.ticket, result, patience=3)
                     return Result.read(member.folder.path)
-                if not in_time:
+                if not courier.send(envelope.ticket, result):
                     listener.note("That came too late, and is not counted.")
         except Unsound as fault:
             raise UserError(f"This site refuses the coordinator's message. {fault}.") from None

@@ -7,6 +7,7 @@ import hashlib
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from threading import Condition
 from time import monotonic, sleep
 from typing import Literal
@@ -204,22 +205,22 @@ class Courier:
             raise Unsound(f"It has {size:,} bytes, and the limit is {limit:,}")
         return bytes(whole)
 
-    def send(self, ticket: str, result: bytes, persist: bool = True) -> bool:
-        """Whether it came in time."""
+    def send(self, ticket: str, result: bytes, patience: float = inf) -> bool:
+        """Whether it came in time. `patience` is the seconds for which a piece is tried."""
         for offset in range(0, len(result), PIECE):
             call = Call(verb="put", ticket=ticket, offset=offset, size=len(result))
-            if self._call(call, memoryview(result)[offset : offset + PIECE], persist)[0].status != "ok":
+            if self._call(call, memoryview(result)[offset : offset + PIECE], patience)[0].status != "ok":
                 return False
         return True
 
-    def _call(self, call: Call, piece: bytes | memoryview = b"", persist: bool = True) -> tuple[Answer, bytes]:
-        problem = None
+    def _call(self, call: Call, piece: bytes | memoryview = b"", patience: float = inf) -> tuple[Answer, bytes]:
+        problem, began = None, monotonic()
         while True:
             try:
                 answer, body = unpack(Answer, self._line.call(pack(call, piece)))
                 break
             except Unreachable as error:
-                if not persist:
+                if monotonic() - began > patience:
                     return Answer(status="closed"), b""
                 if problem is None:
                     self._note(f"Cannot reach the coordinator: {error}. Trying again until it answers.")
