@@ -223,7 +223,9 @@ def partition(
     from fedco.report import Split, write_partition
 
     with listening(progress) as listener:
-        job = plan(*configure(read_toml(Path(config)) if config else {}, settings), listener)
+        checked, objects = configure(read_toml(Path(config)) if config else {}, settings)
+        plain = {"dp_epsilon": None, "dp_delta": None, "dp_unit": None, "secure_sum": False}
+        job = plan(checked.model_copy(update=plain), objects, listener)
     split = Census.of(job).describe()
     if out is not None:
         deciding = {"data", "partition", "clients", "alpha", "validation", "seed", "split"}

@@ -1,5 +1,6 @@
 """One validated description of a run. TOML, flags and Python all build it, with the same names."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from fedco.errors import UserError, unknown
 MAX_CLIENTS = 1_000_000
 MAX_SITES = 200
 MAX_CONFIG_BYTES = 1 << 20
+FAULTS = ("sign-flip", "noise", "label-flip", "inflated-weight")
+DELTA = 1e-5
 FROM_PYTHON = "<python>"
 """Stands for data or a model that was passed as an object, which a file cannot record."""
 AT_SITES = "<sites>"
@@ -32,9 +35,14 @@ class Settings(BaseModel):
         annotation = cls.model_fields[str(info.field_name)].annotation
         if isinstance(value, bool) and annotation is not bool:
             raise ValueError("true and false are not values of this setting")
-        if isinstance(value, str) and get_origin(annotation) is Literal:
+        if isinstance(value, str) and _choices(annotation):
             return value.strip().lower()
         return value
+
+
+def _choices(annotation: Any) -> tuple[str, ...]:
+    found = (get_args(one) for one in (annotation, *get_args(annotation)) if get_origin(one) is Literal)
+    return next(found, ())
 
 
 class SplitSettings(Settings):
@@ -55,6 +63,11 @@ class TableSettings(Settings):
 class EngineSettings(Settings):
     fast: bool = Field(True, description="Rewrite the model onto fused kernels, and replay its step on a GPU")
     threads: int | None = Field(None, ge=1, le=1024, description="Threads for each client")
+
+
+class ProtectSettings(Settings):
+    clip: float = Field(1.0, gt=0, description="The bound on a row's gradient, or the first bound on a client's update")
+    keep: float = Field(0.15, gt=0, le=1, description="The share of an update's numbers that top-k sends")
 
 
 class Config(Settings):
@@ -83,6 +96,14 @@ class Config(Settings):
     weight_decay: float = Field(1e-5, ge=0)
     validation: float = Field(0.0, ge=0, lt=1)
     augment: Literal["none", "crop", "crop-flip", "autoaugment"] = "none"
+    robust: Literal["none", "median", "trimmed-mean", "multi-krum"] = "none"
+    tolerate: int | None = Field(None, ge=0)
+    faulty: str = "none"
+    dp_epsilon: float | None = Field(None, ge=0.1, le=1000)
+    dp_delta: float | None = Field(None, ge=1e-12, lt=1)
+    dp_unit: Literal["client", "record"] | None = None
+    secure_sum: bool = False
+    compress: Literal["none", "int8", "top-k"] = "none"
     eval_every: int = Field(1, ge=0)
     alone: bool = False
     tensorboard: bool = False
@@ -96,9 +117,33 @@ class Config(Settings):
     quorum: int | None = Field(None, ge=1)
     split: SplitSettings = SplitSettings()
     table: TableSettings = TableSettings()
+    protect: ProtectSettings = ProtectSettings()
     engine: EngineSettings = EngineSettings()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The sections named after a method's parts. Each part validates its own."""
+
+    @field_validator("faulty")
+    @classmethod
+    def _count_and_kind(cls, value: str) -> str:
+        value = "".join(value.lower().replace("_", "-").split())
+        if not re.fullmatch(rf"none|[0-9]{{1,7}}:({'|'.join(FAULTS)})", value):
+            raise ValueError(f"it must be COUNT:KIND, where KIND is one of {', '.join(FAULTS)}")
+        return value
+
+    @property
+    def fault(self) -> tuple[int, str]:
+        count, _, kind = self.faulty.rpartition(":")
+        return int(count or 0), kind
+
+    @property
+    def private(self) -> str | None:
+        """What differential privacy protects, if it is on."""
+        return (self.dp_unit or "client") if self.dp_epsilon else None
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the server is to report nothing of any one client."""
+        return self.secure_sum or bool(self.private)
 
     def to_toml(self) -> str:
         # "All clients" is left unsaid, so that it still holds when the file is used with more clients.
@@ -138,7 +183,7 @@ def _explain(kind: type[Settings], problem: Mapping[str, Any], section: str, oth
         homes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
         return f"Unknown setting {key!r}. Did you mean {homes[0]!r}?" if homes else unknown("setting", key, known)
     if problem["type"] == "literal_error":
-        return unknown(key, str(value), get_args(kind.model_fields[problem["loc"][0]].annotation))
+        return unknown(key, str(value), _choices(kind.model_fields[problem["loc"][0]].annotation))
     if problem["type"] == "model_type":
         return f"{key} is a section: set its keys, as in {next(n for n in setting_names(kind) if key in n)}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
@@ -163,6 +208,9 @@ def build(settings: Mapping[str, Any], parts: Mapping[str, type[Settings]]) -> C
             values[key] = value
     if "ray_address" in values:
         values.setdefault("executor", "ray")
+    if "dp_epsilon" in values:
+        values.setdefault("dp_delta", DELTA)
+        values.setdefault("dp_unit", "client")
     others = [name for section, kind in parts.items() for name in setting_names(kind, section)]
     if "parts" in values:
         raise UserError(unknown("setting", "parts", others))

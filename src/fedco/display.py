@@ -77,7 +77,10 @@ class Display(Listener):
                 self.note(f"{self._label}: {min(self._done / self._total, 1):.0%}  {self._left()}")
 
     def round(self, metrics: dict[str, Any], rounds: int) -> None:
-        fields = [f"Round {metrics['round']:>{len(str(rounds))}}/{rounds}", f"loss {metrics['train_loss']:.3f}"]
+        fields = [f"Round {metrics['round']:>{len(str(rounds))}}/{rounds}"]
+        fields += [
+            f"{name} {metrics[key]:.3f}" for name, key in (("loss", "train_loss"), ("ε", "epsilon")) if key in metrics
+        ]
         fields += [
             f"{name} {metrics[key]:.2%}" for name in ("validation", "test") if (key := f"{name}_accuracy") in metrics
         ]

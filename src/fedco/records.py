@@ -23,6 +23,7 @@ STATES = "client-state"
 REPORT = "report.html"
 FEDERATION = "federation.json"
 SITE = "site.json"
+PRIVACY = "privacy.json"
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     EVALUATION = 6
     FINISHING = 7
     FEATURES = 8
+    FAULTS = 9
 
 
 def stream(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import aiohttp
 import numpy as np
@@ -21,7 +22,7 @@ from fedco.engine.training import Train
 from fedco.models.weights import Weights
 from fedco.sites import link, messages, post, results, trust
 from fedco.sites.messages import Task, Unsound, unpack
-from fedco.sites.terms import Plan, hashed
+from fedco.sites.terms import Plan, Run, hashed
 
 WEIGHTS = Weights(torch.ones(3), torch.tensor([-torch.inf, 1]), torch.zeros(1, dtype=torch.int64))
 
@@ -150,7 +151,7 @@ def test_a_sum_arrives_as_it_left(seed):
         total.reach[str(bits)] = 2**bits
     total.add("scalar", -1.5)
     total.add("empty", torch.zeros(0))
-    found = messages.as_sum(unpack(messages.Result, messages.of_sum(total))[1])
+    found = messages.as_sum(messages.of_sum(total))[0]
     assert found.reach == total.reach
     for key, value in total.values.items():
         np.testing.assert_array_equal(found.values[key], value, strict=True)
@@ -182,16 +183,21 @@ def update(**changes):
     ],
 )
 def test_a_result_of_the_wrong_shape_is_refused(changes, message):
-    census, request = Census(["a"], ("x", "y"), np.ones((1, 2)), 1, 0, None), Train(1, WEIGHTS, {}, 1, 1)
-    earlier = update(**{"sent own": torch.ones(2)})
-    results.check(request, 0, update(), earlier, census)
+    census, request = Census(["a"], ("x", "y"), np.ones(1), None, 1, 0, None), Train(1, WEIGHTS, {}, 1, 1)
+
+    def check(own):
+        worker = SimpleNamespace(config=Config())
+        results.check_shapes(request, 0, results.shapes_of(own), {"sent own": (2,)}, census, worker)
+        results.check_values(request, own)
+
+    check(update())
     with pytest.raises(Unsound, match=message):
-        results.check(request, 0, update(**changes), earlier, census)
+        check(update(**changes))
 
 
 def test_numbers_past_the_range_and_bytes_that_are_no_tensors_are_refused():
     huge = Sum({"weight": np.array(LIMIT)}, {"weight": LIMIT})
-    for body in unpack(messages.Result, messages.of_sum(huge))[1], b"\x80\x04 not tensors":
+    for body in messages.of_sum(huge), b"{}\n\x80\x04 not tensors":
         with pytest.raises(Unsound):
             messages.as_sum(body)
 
@@ -231,7 +237,7 @@ def test_a_site_opens_no_path_and_no_address_that_the_coordinator_names(settings
     (file := tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nModel = None")
     named = {key: value.replace("FILE", str(file)) for key, value in settings.items()}
     with pytest.raises(Unsound):
-        Plan.of("run", Config(), None).model_copy(update={"settings": named}).config([], {})
+        Plan.of(Run(name="run"), Config()).model_copy(update={"settings": named}).config([], {})
     assert not (tmp_path / "ran").exists()
 
 
@@ -239,7 +245,7 @@ def test_a_model_is_the_sites_own_file_of_the_same_hash(tmp_path):
     theirs, same, other = (tmp_path / f"{name}.py" for name in ("theirs", "same", "other"))
     for file, text in (theirs, "build = 1"), (same, "build = 1"), (other, "build = 2"):
         file.write_text(text)
-    plan = Plan.of("run", Config(model=f"{theirs}:build"), None)
+    plan = Plan.of(Run(name="run"), Config(model=f"{theirs}:build"))
     assert plan.settings == {"model": hashed(f"{same}:build")}
     assert plan.config([f"{other}:build", f"{same}:build"], {}).model == f"{same}:build"
     for code in [], [f"{other}:build"], [f"{same}:another"]:

@@ -37,6 +37,13 @@ FLAGS = {
     "lr": ("X", "Local learning rate. Default: 0.01, or 0.001 for adamw"),
     "momentum": ("X", "Default: 0.9"),
     "weight_decay": ("X", "Default: 1e-5"),
+    "robust": ("RULE", "median, trimmed-mean or multi-krum, against faulty clients"),
+    "tolerate": ("COUNT", "The faulty clients that the rule allows for. Default: a fifth of a round's"),
+    "faulty": ("COUNT:KIND", "Simulate sign-flip, noise, label-flip or inflated-weight"),
+    "dp_epsilon": ("X", "Differential privacy, with this ε for the whole run"),
+    "dp_delta": ("X", "Default: 1e-5"),
+    "dp_unit": ("NAME", "What it protects: client (default) or record"),
+    "compress": ("NAME", "int8 or top-k, for smaller uploads"),
     "eval_every": ("N", "Rounds between evaluations; 0 for the last alone. Default: 1"),
     "seed": ("S", "Default: 0"),
     "device": ("NAME", "auto (default), cpu or cuda"),
@@ -48,6 +55,7 @@ FLAGS = {
 SWITCHES = {
     "freeze": "Train only the last layer of a pretrained model",
     "alone": "Also train each client alone, to compare. Default: for the sites of a table or of image folders",
+    "secure_sum": "At real sites, let the coordinator learn only sums",
     "tensorboard": "Log the rounds in DIR/tensorboard",
 }
 Command = Callable[..., None]
@@ -63,7 +71,8 @@ def run_flags(*only: str, without: tuple[str, ...] = ()) -> Callable[[Command], 
     }
     for name, text in SWITCHES.items():
         if name in only or not only:
-            added[name] = Annotated[bool | None, typer.Option(f"--{name}/--no-{name}", help=text, show_default=False)]
+            flag = name.replace("_", "-")
+            added[name] = Annotated[bool | None, typer.Option(f"--{flag}/--no-{flag}", help=text, show_default=False)]
     if "set" in only or not only:
         option = typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any setting. May be repeated")
         added["assignments"] = Annotated[list[str] | None, option]

@@ -11,7 +11,7 @@ from fedco.errors import extra
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The federation's folder, on the coordinator's machine")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The site's name")]
-_SIMULATED = ("data", "partition", "clients", "alpha", "device", "workers", "executor", "ray_address")
+_SIMULATED = ("data", "partition", "clients", "alpha", "device", "workers", "executor", "ray_address", "faulty")
 
 
 def create(folder: Folder) -> None:

@@ -1,11 +1,11 @@
 """What the server knows of the clients' rows: how many there are, and never the rows themselves."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from fedco.config import Config
 from fedco.engine.job import Job
 
 
@@ -13,8 +13,9 @@ from fedco.engine.job import Job
 class Census:
     names: list[str]
     classes: tuple[str, ...]
-    counts: np.ndarray
-    """Training rows, as clients × classes."""
+    sizes: np.ndarray
+    counts: np.ndarray | None
+    """Training rows as clients × classes, unless a protection hides those."""
     test_rows: int
     validation_rows: int
     own_tests: np.ndarray | None
@@ -26,15 +27,24 @@ class Census:
         cells = np.repeat(np.arange(clients), np.diff(job.shards.bounds)) * classes + data.train.y[job.shards.rows]
         counts = np.bincount(cells, minlength=clients * classes).reshape(clients, classes)
         own = None if (owners := job.test_owners()) is None else np.bincount(owners, minlength=clients)
-        return cls(job.client_names(), data.classes, counts, len(data.test.y), len(job.validation), own)
+        whole = cls(job.client_names(), data.classes, counts.sum(1), counts, len(data.test.y), len(job.validation), own)
+        return whole.under(job.config)
 
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return self.counts.sum(1)
+    def under(self, config: Config) -> "Census":
+        """Without what the protections hide. Under a secure sum, all clients pass for equally large."""
+        if not config.hides_clients:
+            return self
+        sizes = evenly(int(self.sizes.sum()), len(self.names)) if config.secure_sum else self.sizes
+        return replace(self, sizes=sizes, counts=None, own_tests=None)
 
     def describe(self) -> dict[str, Any]:
         """As `clients.json` holds it."""
-        return {"names": self.names, "classes": list(self.classes), "counts": self.counts.tolist()}
+        counts = {} if self.counts is None else {"counts": self.counts.tolist()}
+        return {"names": self.names, "classes": list(self.classes), **counts}
+
+
+def evenly(rows: int, clients: int) -> np.ndarray:
+    return (rows + np.arange(clients)) // clients
 
 
 def largest_first(clients: np.ndarray, sizes: np.ndarray) -> list[int]:

@@ -40,7 +40,7 @@ class Evaluate:
         model = worker.once("model", lambda: worker.exact(self.weights))
         if name == "validation":
             rows = job.validation[start:stop]
-            hits = _hits(_logits(worker, model, job.data.train, rows, start), job.data.train.y[rows])
+            hits = hits_on(worker, model, job.data.train, rows, start)
             total.add("validation", _count(hits, np.zeros_like(rows), 1))
         else:
             rows = np.arange(start, stop)
@@ -50,7 +50,7 @@ class Evaluate:
                 for key, counts in measures.tally(logits, torch.from_numpy(labels)).items():
                     total.add(key, counts)
             total.add("classes", _count(hits, labels, len(job.data.classes)))
-            if (owners := job.test_owners()) is not None:
+            if (owners := job.test_owners()) is not None and not worker.config.hides_clients:
                 total.add("owners", _count(hits, owners[rows], len(job.data.owners)))
         yield len(rows)
 
@@ -76,7 +76,7 @@ class EvaluateOwn:
             rows = np.concatenate([np.flatnonzero(labels == c)[:most] for c in np.flatnonzero(counts)])
         if len(rows):
             model = worker.exact(worker.personal(self.weights, worker.store.load(item, self.round + 1)))
-            hits = _hits(_logits(worker, model, job.data.test, rows, item), labels[rows])
+            hits = hits_on(worker, model, job.data.test, rows, item)
             # Without owners, each class counts by its share of the client's training rows.
             shares = (
                 None
@@ -101,6 +101,9 @@ class Scores:
         tested = int(totals["test_accuracy"][1])
         return scores | ({"test_rows": tested} if tested != self.census.test_rows else {})
 
+    def everything(self) -> dict[str, Any]:
+        return {**self.headline(), **self.details(), **self.further()}
+
     def further(self) -> dict[str, Any]:
         """Balanced accuracy, AUC and the confusion matrix, unless the classes are too many."""
         if "confusion" not in self.counts.values:
@@ -112,13 +115,13 @@ class Scores:
         """Accuracy by class and by client, with None where there is no test row to judge by."""
         with np.errstate(invalid="ignore"):
             by_class = torch.div(*self.counts.read("classes")).numpy()
+            found = {"class_accuracy": by_class}
             if "owners" in self.counts.values:
-                by_client = torch.div(*self.counts.read("owners")).numpy()
-            else:
+                found["client_accuracy"] = torch.div(*self.counts.read("owners")).numpy()
+            elif self.census.counts is not None:
                 tested = ~np.isnan(by_class)
                 counts = self.census.counts[:, tested]
-                by_client = counts @ by_class[tested] / counts.sum(1)
-        found = {"class_accuracy": by_class, "client_accuracy": by_client}
+                found["client_accuracy"] = counts @ by_class[tested] / counts.sum(1)
         return {key: [None if np.isnan(value) else float(value) for value in found[key]] for key in found}
 
 
@@ -138,6 +141,10 @@ def evaluate_own(
     listener.begin("Testing each client's own model", len(clients))
     found = executor.exchange(EvaluateOwn(weights, round), clients, listener.advance).records
     return [found.get(client) for client in clients]
+
+
+def hits_on(worker: Worker, model: Frozen, split: Split, rows: np.ndarray, position: int) -> np.ndarray:
+    return _hits(_logits(worker, model, split, rows, position), split.y[rows])
 
 
 def _logits(worker: Worker, model: Frozen, split: Split, rows: np.ndarray, position: int) -> torch.Tensor:

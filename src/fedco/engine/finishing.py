@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fedco.data.resident import upload
+from fedco.engine import outgoing
 from fedco.engine.census import largest_first
 from fedco.engine.store import as_tensors, on_device
-from fedco.engine.sums import Sum, traffic
+from fedco.engine.sums import BYTES_PER_NUMBER, Sum, traffic
 from fedco.engine.worker import Executor, Work, Worker, batch_bounds
 from fedco.errors import Diverged
 from fedco.events import Listener
@@ -26,7 +27,7 @@ from fedco.seeds import Purpose, global_generators, stream
 
 SAMPLE = 100
 """The clients in a sample, unless a round has more."""
-SENT_NUMBERS, FAILED, ANSWER = "sent", "failed", "answer "
+ANSWER = "answer "
 
 
 @dataclass(frozen=True)
@@ -49,26 +50,26 @@ class Question:
         parts = {part.name: part for part in worker.method.parts}
         rng = stream(worker.config.seed, Purpose.FINISHING, self.number, item)
         weights, given = worker.once("sent", lambda: (self.weights.to(device), on_device(self.given, device)))
-        rows = _Rows(worker, worker.shards[item], rng)
+        rows = _Rows(worker, item, rng)
         notes = on_device(store.load(item, self.number), device) if self.part else {}
         client = Respondent(worker.anatomy, weights, given, rows.labels, self.population, notes, rng, rows)
         with global_generators(rng, device), torch.no_grad():
             answer = parts[self.part].answer(self.text, client) if self.part else count_right(client)
+        tensors = {ANSWER + key: torch.as_tensor(value) for key, value in answer.items()}
         try:
-            for key, value in answer.items():
-                total.add(ANSWER + key, value)
+            outgoing.answer(worker.config, item, self.number, tensors, total)
         except OverflowError:  # raised here, it would end the worker and cost the run its last round
-            total.add(FAILED, 1)
-        total.add(SENT_NUMBERS, sum(torch.as_tensor(value).numel() for value in answer.values()) / 2**20)
+            outgoing.failure(worker.config, item, total)
+        total.sent += BYTES_PER_NUMBER * sum(value.numel() for value in tensors.values())
         if notes:
             store.save(item, self.number, as_tensors(notes))
         yield 1
 
 
 class _Rows:
-    def __init__(self, worker: Worker, rows: np.ndarray, rng: np.random.Generator) -> None:
-        self._worker, self._x, self._rows, self._rng = worker, worker.job.data.train.x, rows, rng
-        self.labels = upload(worker.job.data.train.y[rows], worker.device)
+    def __init__(self, worker: Worker, client: int, rng: np.random.Generator) -> None:
+        self._worker, self._x, self._rows, self._rng = worker, worker.job.data.train.x, worker.shards[client], rng
+        self.labels = worker.labels(client)
 
     def infer(self, weights: Weights, rows: np.ndarray) -> Outputs:
         return self._worker.outputs(self._worker.exact(weights), self._x, self._rows[rows])
@@ -155,10 +156,10 @@ class Finishing:
         total = self._executor.exchange(request, clients, lambda _: None)
         self._worker.store.notes().settle(clients, self.questions)
         down = len(clients) * sum(one.numel() for one in [*weights, *request.given.values()])
-        self.traffic.update(traffic(total, down, round(float(total.read(SENT_NUMBERS)) * 2**20)))
+        self.traffic.update(traffic(total, down, 0))
+        if total.failed:
+            raise Diverged
         present = set(total.facts.get("clients", clients))
         if any(self._present.setdefault(client, client in present) != (client in present) for client in clients):
             raise _Changed
-        if FAILED in total.values:
-            raise Diverged
         return {key.removeprefix(ANSWER): total.read(key) for key in total.values if key.startswith(ANSWER)}

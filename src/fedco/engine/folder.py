@@ -24,6 +24,7 @@ from fedco.records import (
     FORMAT,
     METRICS,
     MODEL,
+    PRIVACY,
     REPORT,
     STATES,
     SUMMARY,
@@ -96,6 +97,8 @@ class RunFolder:
             raise UserError(f"{self.path} has lost its {CHECKPOINT}, without which it cannot go on.")
         if not self._is_ours():
             self.refuse_if_used()
+        if begun and config.private and not (self.path / PRIVACY).exists():
+            raise UserError(f"{self.path} has lost its {PRIVACY}, so nobody knows how much of its ε is spent.")
         server = self._restore() if begun else Server(initial)
         if server.round > config.rounds:
             raise UserError(f"This run has had {server.round} rounds, so it cannot end at {config.rounds}.")

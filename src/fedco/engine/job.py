@@ -1,7 +1,7 @@
 """From settings to a job: the data loaded and split, and the open settings worked out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike, fspath
 from typing import Any
@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from fedco import config as settings
-from fedco.config import AT_SITES, FROM_PYTHON, Config
+from fedco.config import AT_SITES, FROM_PYTHON, Config, EngineSettings
 from fedco.data import sources
 from fedco.data.dataset import Data, Split
 from fedco.data.feature_skew import with_feature_skew
 from fedco.data.partition import are_sites, hold_out, hold_out_at_sites, partition
-from fedco.engine import frozen, machine, suiting
+from fedco.engine import frozen, machine, rescaling, suiting
 from fedco.engine.machine import Room
 from fedco.engine.measures import MOST_CLASSES
 from fedco.errors import UserError, extra
@@ -24,6 +24,7 @@ from fedco.methods import registry
 from fedco.methods.registry import MethodSource
 from fedco.models import factory
 from fedco.models.factory import ModelSource
+from fedco.protect import combinations
 from fedco.seeds import Purpose, stream
 
 GPU_WORKERS = 16
@@ -59,6 +60,12 @@ class Job:
     method: MethodSource
     inputs: dict[str, Any]
     """What the delivered model takes, as `summary.json` says it. Under `freeze`, `data` holds features instead."""
+    scale: rescaling.Scale | None = None
+    """Under privacy, the noisy estimate from which `data` has its scale."""
+
+    def tests_in_private(self) -> bool:
+        """Test rows that no client owns are taken to be public."""
+        return bool(self.config.private) and self.config.partition == "natural" and self.data.test.owner is not None
 
     def test_owners(self) -> np.ndarray | None:
         """Each test row's client, where they have one."""
@@ -94,7 +101,14 @@ def configure(*layers: Mapping[str, Any]) -> tuple[Config, dict[str, Any]]:
     return settings.build(values, parts), objects
 
 
-def plan(config: Config, objects: Mapping[str, Any], listener: Listener, cluster: Room | None = None) -> Job:
+def plan(
+    config: Config,
+    objects: Mapping[str, Any],
+    listener: Listener,
+    cluster: Room | None = None,
+    scale: rescaling.Scale | None = None,
+) -> Job:
+    """`scale` is the one that a private run has released already."""
     check(config, cluster)
     if config.data == AT_SITES:
         raise UserError("This run's data lies at its sites. Use `fedco serve`, or simulate it with --data.")
@@ -105,14 +119,18 @@ def plan(config: Config, objects: Mapping[str, Any], listener: Listener, cluster
     if strength := config.split.feature_skew:
         owned = config.partition == "natural"
         data = with_feature_skew(data, parts, strength, owned, stream(config.seed, Purpose.FEATURES))
+    if config.private:
+        scale = rescaling.estimated(data, parts, config) if scale is None else scale
+        data = rescaling.rescaled(data, scale)
     data = suiting.for_model(data, config)
     config = suiting.with_training(config, data, len(parts), len(data.train.y))
-    return equip(config, objects, data, parts, validation, listener, cluster)
+    return replace(equip(config, objects, data, parts, validation, listener, cluster), scale=scale)
 
 
 def check(config: Config, cluster: Room | None = None) -> None:
     """What can be refused before any data is read."""
     _device(config.device, cluster)
+    combinations.check_settings(config)
     if config.freeze:
         frozen.check(config)
     if config.tensorboard:
@@ -158,11 +176,18 @@ def equip(
             "workers": config.workers or max(1, min(seats, at_once)),
             "engine": config.engine.model_copy(update={"threads": threads}),
         }
+        # Opacus follows stock layers, in float32.
+        | (
+            {"precision": "fp32", "engine": EngineSettings(fast=False, threads=threads)}
+            if config.private == "record"
+            else {}
+        )
     )
     inputs, model = _inputs(data), objects.get("model", config.model)
     if config.freeze:
         here = "cpu" if device == "cpu" else _device("auto")
         data, model = frozen.features(data, config, here, listener), "linear"
+        data = rescaling.rescaled(data, [[0.0, 1.0]]) if config.private else data
     return Job(config, data, shards, validation, model, method, inputs)
 
 

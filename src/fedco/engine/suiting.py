@@ -81,7 +81,19 @@ def with_training(config: Config, data: Data, clients: int, rows: int) -> Config
         found["method"] = "fedavg"
     if data.kind == "folders" and not config.freeze:
         found["augment"] = "crop"  # a mirror would change a digit, a road sign, or the side of a lesion
-    return _with_defaults(config, found)
+    return _with_defaults(config, found | _protected(config, data, found))
+
+
+def _protected(config: Config, data: Data, found: dict[str, Any]) -> dict[str, Any]:
+    """What protections change in the defaults that were `found`."""
+    changes: dict[str, Any] = {"alone": False} if config.hides_clients else {}
+    if config.private == "client":  # which would otherwise tell of the clients' sizes
+        changes |= {key: Config.model_fields[key].default for key in ("batch_size", "rounds")}
+    if config.private == "record" or (config.private and "method" in found):
+        changes["method"] = "fedavg"
+    if config.private and data.kind == "table":
+        changes["model"] = "linear"  # every parameter gets noise
+    return changes
 
 
 def _with_defaults(config: Config, defaults: dict[str, Any]) -> Config:

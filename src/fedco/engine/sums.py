@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedco.errors import Diverged
 from fedco.jit import kernel
+from fedco.protect.compress import Packed
 
 SCALE = 2.0**36
 """Numbers are kept to 1.5e-11, and a sum may reach 6.7e7."""
@@ -46,6 +47,14 @@ class Sum:
     """The sum of each contribution's largest term. Below LIMIT, no order of addition can have overflowed."""
     records: dict[int, float] = field(default_factory=dict)
     """One figure for each client, for the report alone."""
+    singles: dict[int, "Sum"] = field(default_factory=dict)
+    """Each client's own, in place of `values`, for a robust rule."""
+    failed: bool = False
+    """Whether a client's numbers could not be held."""
+    packed: dict[str, Packed] = field(default_factory=dict)
+    """Of a single client: the compressed form of some `values`."""
+    sent: int = 0
+    """The bytes of compressed uploads."""
     facts: dict[str, Any] = field(default_factory=dict)
     """What the executor adds to a round's metrics. Where clients can be absent, "clients" are those in the sum."""
 
@@ -68,6 +77,14 @@ class Sum:
                 self.values[key] = value.copy()
             self.reach[key] = self.reach.get(key, 0) + other.reach[key]
         self.records |= other.records
+        self.singles |= other.singles
+        self.failed |= other.failed
+        self.sent += other.sent
+
+    def put(self, key: str, value: np.ndarray) -> None:
+        """Whole numbers as they are."""
+        self.values[key] = value
+        self._extend(key, max(int(value.max(initial=0)), -int(value.min(initial=0))))
 
     def read(self, key: str, divisor: float = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
         if self.reach[key] >= LIMIT:
@@ -99,14 +116,14 @@ class DeviceSum(Sum):
         self._extend(key, int(largest) if largest < LIMIT else LIMIT)
 
     def fetched(self) -> Sum:
-        values = self.values | {key: value.cpu().numpy() for key, value in self.large.items()}
-        return Sum(values, self.reach, self.records)
+        large = {key: value.cpu().numpy() + self.values.get(key, 0) for key, value in self.large.items()}
+        return Sum(self.values | large, self.reach, self.records, self.singles, self.failed, self.packed, self.sent)
 
 
 def traffic(total: Sum, down: int, up: int) -> dict[str, int]:
     """The bytes of an exchange as the executor has counted them, or else those of so many numbers."""
-    numbers = {"bytes_down": down, "bytes_up": up}
-    return {key: total.facts.get(key, BYTES_PER_NUMBER * count) for key, count in numbers.items()}
+    sizes = {"bytes_down": BYTES_PER_NUMBER * down, "bytes_up": total.sent or BYTES_PER_NUMBER * up}
+    return {key: total.facts.get(key, size) for key, size in sizes.items()}
 
 
 def _matching[Slot: (np.ndarray, Tensor)](key: str, total: Slot, shape: tuple[int, ...]) -> Slot:

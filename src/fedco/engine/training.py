@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from fedco.data.resident import upload
+from fedco.engine import outgoing
+from fedco.engine.private import train_records
 from fedco.engine.store import as_tensors, on_device
 from fedco.engine.sums import Sum, on_grid
 from fedco.engine.worker import Work, Worker, batch_bounds
@@ -39,12 +41,22 @@ class Train:
         rank, index = item
         client = self.client(worker, rank, index)
         worker.load(client.start)
-        rng = stream(worker.config.seed, Purpose.TRAINING, self.round, index)
+        config, loss = worker.config, 0.0
+        # With a known seed, one record would shift the crops and the dropout of all that follow it.
+        by_record = config.private == "record"
+        rng = np.random.default_rng() if by_record else stream(config.seed, Purpose.TRAINING, self.round, index)
         try:
             with global_generators(rng, worker.device):
-                loss = yield from train_client(worker, client, rng)
+                if by_record:
+                    yield from train_records(worker, client, worker.budget(self.population), rng)
+                else:
+                    loss = yield from train_client(worker, client, rng)
                 self._contribute(worker, client, loss, total)
         except OverflowError as error:
+            if config.private == "client":  # it sends nothing, since to stop the run would tell of it
+                return
+            if config.robust != "none":
+                return outgoing.failure(config, index, total)
             where = f"in round {self.round} on client {worker.job.client_names()[index]}"
             raise Diverged(f"Training diverged {where}: its {error} became too large or not a number.") from None
         if client.state:
@@ -53,7 +65,7 @@ class Train:
     def client(self, worker: Worker, rank: int, index: int) -> Client:
         config, data, device = worker.config, worker.job.data, worker.device
         rows = worker.shards[index]
-        labels = upload(data.train.y[rows], device)
+        labels, steps = worker.labels(index), config.epochs * (len(batch_bounds(len(rows), config.batch_size)) - 1)
         state = on_device(worker.store.load(index, self.round), device)
         worker.global_weights = self._weights(worker)
         shared = worker.once("shared", lambda: on_device(self.shared, device))
@@ -68,7 +80,7 @@ class Train:
             labels=labels,
             counts=torch.bincount(labels, minlength=len(data.classes)).float(),
             population=self.population,
-            steps=config.epochs * (len(batch_bounds(len(rows), config.batch_size)) - 1),
+            steps=worker.budget(self.population).steps if config.private == "record" else steps,
             start=start,
             shared=shared,
             state=state,
@@ -83,18 +95,33 @@ class Train:
     def _contribute(self, worker: Worker, client: Client, loss: float, total: Sum) -> None:
         method, start = worker.method, self._weights(worker)
         weight = client.weight = on_grid((client.size if self.by_size else method.weighting(client)) / self.samples)
-        end = worker.weights()
-        total.add("parameters", end.parameters, start.parameters, weight * method.rescale(client))
-        total.add("statistics", end.statistics, start.statistics, weight)
-        total.add("counters", end.counters - start.counters, factor=weight)
-        total.add("weight", weight)
-        total.add("loss", loss, factor=client.size / self.samples)
-        for key, value in method.send(client).items():
-            total.add(SENT + key, value)
-        total.records[client.index] = weight
+        end, config = worker.weights(), worker.config
+        changes = {
+            "parameters": (end.parameters, start.parameters, method.rescale(client)),
+            "statistics": (end.statistics, start.statistics, 1.0),
+            "counters": (end.counters - start.counters, torch.zeros_like(end.counters), 1.0),
+        }
+        figures = {"loss": loss * client.size / self.samples} | (
+            {"rows": client.size / ROWS} if config.secure_sum else {}
+        )
+        others = {key: torch.tensor(value, dtype=torch.float64) for key, value in figures.items()}
+        others |= {SENT + key: torch.as_tensor(value) for key, value in method.send(client).items()}
+        if outgoing.alters(config, client.index):
+            plain = {key: outgoing.difference(*pair) * factor for key, (*pair, factor) in changes.items()}
+            weight = outgoing.update(worker, client, plain, others, start.statistics, total)
+        else:
+            for key, (after, before, factor) in changes.items():
+                total.add(key, after, before, weight * factor)
+            for key, value in (others | {"weight": weight}).items():
+                total.add(key, value)
+        if not config.hides_clients:
+            total.records[client.index] = weight
         client.state |= worker.keep(end)
 
 
+MODEL = Weights._fields
+ROWS = 2**20
+"""Rows are summed in this unit, which keeps their sum in range."""
 SENT = "sent "
 """Marks the keys of a sum that belong to the method's parts."""
 

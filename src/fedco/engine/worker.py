@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedco.accel import accelerate
 from fedco.data.batches import Batcher
-from fedco.data.resident import ResidentBatcher
+from fedco.data.resident import ResidentBatcher, upload
 from fedco.engine import machine
 from fedco.engine.job import Job
 from fedco.engine.optimizer import Optimizer
@@ -25,6 +25,10 @@ from fedco.methods.survey import Anatomy
 from fedco.models import factory
 from fedco.models.network import BatchNorm, Network, Outputs, example_of, inference_batch
 from fedco.models.weights import Binding, Weights
+from fedco.protect import combinations, faults, scaling
+from fedco.protect.budget import Budget
+from fedco.protect.clipping import Clipping
+from fedco.protect.records import RowGradients
 from fedco.seeds import Purpose, global_generators, stream
 
 Advance = Callable[[int], None]
@@ -50,11 +54,13 @@ class Request(Protocol):
 
 
 class Executor(Protocol):
-    def start(self, worker: "Worker", note: Callable[[str], None]) -> None:
-        """`worker` is the server's own, whose job the others take."""
-
     def exchange(self, request: Request, items: list[Any], advance: Advance) -> Sum:
         """Have every item served, beginning with the first."""
+
+
+class Machines(Executor, Protocol):
+    def start(self, worker: "Worker", note: Callable[[str], None]) -> None:
+        """`worker` is the server's own, whose job the others take."""
 
 
 class Replica(NamedTuple):
@@ -86,6 +92,7 @@ class Worker:
             "sgd": config.optimizer == "sgd",
         }
         self.method, parts = registry.assemble(job.method, config, {need for need in offers if offers[need]}, note)
+        combinations.check_parts(config, [type(part) for part in self.method.parts])
         precision = self._precision(model) if trains else config.precision
         self.config = config.model_copy(update={"parts": parts, "precision": precision})
         self.shards = job.shards.pooled() if self.method.reference == "pooled" else job.shards
@@ -99,6 +106,7 @@ class Worker:
         self.job = replace(job, config=self.config)
         self.layout = self.replica.binding.layout
         self.anatomy = Anatomy(self.layout, head, tracking)
+        self.clipping = Clipping.of(self.layout, list(tracking), self.method.weighs)
         self.initial = Weights(*(vector.to("cpu", copy=True) for vector in self.weights()))
         self.kept = self.method.keeps(self.layout, list(norms))
         self.inference_batch = inference_batch(job.data.input_shape, self.device)
@@ -126,6 +134,8 @@ class Worker:
         network, binding = self.replica
         kind = ReplayedStep if self._replays else Step
         self.step = kind(network, Optimizer(binding, self.config), self.method, self.device)
+        if self.config.private == "record":
+            self.row_gradients = RowGradients(network.model, self._example.to(self.device))
         self._spares: dict[str, Replica] = {}
         self._frozen: tuple[Weights, Frozen] | None = None
         self._request: Request | None = None
@@ -135,6 +145,18 @@ class Worker:
         if request is not self._request:
             self._request, self._memo = request, {}
         return request.serve(self, item, total)
+
+    def labels(self, client: int) -> Tensor:
+        """Of its training rows, as it believes them."""
+        data, fault = self.job.data, faults.fault_of(self.config, client)
+        return upload(faults.labels(fault, data.train.y[self.shards[client]], len(data.classes)), self.device)
+
+    def budget(self, rows: int) -> Budget:
+        """Under privacy, for clients with so many rows in all."""
+        inputs = self.job.inputs
+        numbers = sum("flagged" in column for column in inputs["columns"])
+        scaled = scaling.width(inputs["data_kind"], inputs["sample_type"], numbers) > 0
+        return Budget.of(self.config, rows, scaled, self.job.tests_in_private())
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         """Share a result among the items of one request."""
@@ -202,9 +224,9 @@ class Worker:
         return Replica(self.replica.network.twin(model), binding)
 
     def _build(self) -> tuple[nn.Module, str | None]:
-        job = self.job
+        job, by_row = self.job, self.job.config.private == "record"
         with global_generators(stream(job.config.seed, Purpose.WEIGHTS), self.device):
-            return factory.build(job.model, len(job.data.classes), self._example, job.config.projection)
+            return factory.build(job.model, len(job.data.classes), self._example, job.config.projection, by_row)
 
     def _network(self, model: nn.Module, head: str | None, note: Callable[[str], None]) -> Network:
         bf16 = self.config.precision == "bf16"

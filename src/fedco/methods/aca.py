@@ -24,6 +24,7 @@ class ACA(Part):
     """
 
     source = "Wu et al., FedCO"
+    sends = "a weight that follows from its mix of classes, and from how far training changed its predictions"
 
     form: Literal["corrected", "printed"] = Field("corrected", description="The reading of the paper")
     balance: float = Field(0.5, ge=0, le=4, description="Power of the effective share of classes")

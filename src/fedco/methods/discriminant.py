@@ -22,6 +22,7 @@ class Discriminant(Part):
     """
 
     source = "Fisher 1936; refitted as in Luo et al. 2021"
+    sends = "its rows of each class, each class's mean feature, and the features' covariance"
     needs = ("features",)
     stage = 2
 

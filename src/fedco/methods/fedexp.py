@@ -16,6 +16,8 @@ class FedExP(Part):
     """
 
     source = "Jhunjhunwala et al. 2023"
+    sends = "the length of the change"
+    per_record = True
 
     epsilon: float = Field(1e-3, gt=0, description="ε, which bounds the step")
 

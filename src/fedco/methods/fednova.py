@@ -14,6 +14,8 @@ class FedNova(Part):
     """
 
     source = "Wang et al. 2020"
+    sends = "its number of steps"
+    per_record = True
     needs = ("sgd",)
 
     def rescale(self, client: Client) -> float:

@@ -18,6 +18,7 @@ class FedNTD(Part):
     """
 
     source = "Lee et al. 2022"
+    per_record = True
 
     weight: float = Field(1.0, ge=0, description="Weight of the divergence")
     temperature: float = Field(1.0, gt=0, description="T")

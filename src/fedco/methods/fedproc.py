@@ -16,6 +16,7 @@ class FedProc(Part):
     """
 
     source = "Mu et al. 2023"
+    sends = "its rows of each class, and the sum of their features"
     needs = ("features",)
 
     def objective(self, batch: Batch, client: Client) -> Tensor:

@@ -14,6 +14,7 @@ class FedProx(Part):
     """
 
     source = "Li et al. 2020"
+    per_record = True
 
     mu: float = Field(1e-3, ge=0, description="μ")
 

@@ -17,6 +17,8 @@ class MOON(Part):
     """
 
     source = "Li, He and Song 2021"
+    sends = ""
+    per_record = True
     needs = ("features",)
 
     mu: float = Field(1.0, ge=0, description="μ")

@@ -36,6 +36,10 @@ class Part(Settings):
     needs: ClassVar[tuple[Need, ...]] = ()
     reference: ClassVar[Literal["pooled", "alone"] | None] = None
     """Set on the two baselines that are no federation, and so send nothing."""
+    sends: ClassVar[str | None] = None
+    """For a site's operator: what `weighting`, `send` and `answer` disclose. Empty if `send` only keeps state."""
+    per_record: ClassVar[bool] = False
+    """Promises that its loss is a mean of each row's own, and that nothing else in it reads rows or labels."""
     costs: ClassVar[tuple[str, ...]] = ()
     """Settings that buy accuracy with time or bytes. Tuning leaves them alone."""
     if_trained: ClassVar[Mapping[str, Any]] = {}
@@ -52,6 +56,8 @@ class Part(Settings):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls.name = cls.__name__.lower()
+        if not cls.__module__.startswith("fedco."):  # a promise is not inherited
+            cls.sends, cls.per_record = vars(cls).get("sends"), vars(cls).get("per_record", False)
         cls.replayable = vars(cls).get("replayable", cls.__module__.startswith("fedco."))
 
     @classmethod

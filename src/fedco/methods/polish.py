@@ -29,6 +29,7 @@ class Polish(Part):
     """
 
     source = "fedco, after Hou et al. 2022 and Jordan et al. 2024"
+    sends = "up to 100 gradients of 20 rows or more, or of all that it has. Those can be inverted to rows"
     stage = 3
     costs = ("budget", "samples")
 

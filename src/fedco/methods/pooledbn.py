@@ -19,6 +19,7 @@ class PooledBN(Part):
     """
 
     source = "fedco"
+    sends = "each BatchNorm channel's mean and variance"
     needs = ("moments",)
     stage = 1
     costs = ("passes", "samples")

@@ -14,6 +14,8 @@ class Scaffold(Part):
     """
 
     source = "Karimireddy et al. 2020"
+    sends = "the change of its control variate, which is of the model's size"
+    per_record = True
     needs = ("sgd",)
 
     @once

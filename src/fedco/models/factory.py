@@ -37,7 +37,9 @@ def default_for(shape: tuple[int, ...]) -> str:
     return "cnn" if len(shape) == 3 and min(shape[1:]) >= 8 else "mlp"
 
 
-def build(source: ModelSource, classes: int, example: Tensor, projection: int) -> tuple[nn.Module, str | None]:
+def build(
+    source: ModelSource, classes: int, example: Tensor, projection: int, by_row: bool = False
+) -> tuple[nn.Module, str | None]:
     """A float32 model that maps `example` to logits, and the name of its final linear layer if it has one."""
     label = f"The model {source}" if isinstance(source, str) else "The model"
     shape, guards = tuple(example.shape[1:]), ExitStack()
@@ -52,6 +54,8 @@ def build(source: ModelSource, classes: int, example: Tensor, projection: int) -
     else:
         model = _call(userfile.load(source) if isinstance(source, str) else source, classes, label, guards)
     model = model.to("cpu", torch.float32)
+    if by_row:
+        _part_rows(model)
     try:
         with guards:
             head = _try_out(model, example.contiguous(), classes, label)
@@ -63,6 +67,20 @@ def build(source: ModelSource, classes: int, example: Tensor, projection: int) -
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(f"{label} has no parameter to train.")
     return model, head
+
+
+def _part_rows(model: nn.Module) -> None:
+    """For privacy by record. BatchNorm that trains becomes GroupNorm, and one that keeps its statistics is frozen."""
+    for name, layer in list(model.train().named_modules(remove_duplicate=False)):
+        if isinstance(layer, BatchNorm) and layer.training:
+            width = layer.num_features
+            groups = max(count for count in range(1, 33) if width % count == 0 and (count == 1 or width >= 8 * count))
+            model.set_submodule(name, nn.GroupNorm(groups, width, layer.eps, layer.affine))
+            model.get_submodule(name).load_state_dict(dict(layer.named_parameters()))
+        elif isinstance(layer, BatchNorm):
+            layer.requires_grad_(False)
+        elif getattr(layer, "inplace", False):  # which Opacus's hooks cannot follow
+            layer.inplace = False
 
 
 def _call(factory: nn.Module | Callable[[int], nn.Module], classes: int, label: str, guards: ExitStack) -> nn.Module:

@@ -56,6 +56,11 @@ class Layout:
         """A vector like `Weights.parameters`, cut into the trained tensors."""
         return [place.view(vector) for place in self.places.values() if place.kind == 0]
 
+    def positions(self, layers: Iterable[str], buffer: str) -> Tensor:
+        """Where these layers' buffers of one name lie in their vector."""
+        spans = [place.span for layer in layers if (place := self.places.get(f"{layer}.{buffer}"))]
+        return torch.cat([torch.arange(0), *(torch.arange(span.start, span.stop) for span in spans)])
+
     def within(self, layers: Iterable[str]) -> list[str]:
         """The names of these layers' own tensors."""
         wanted = set(layers)

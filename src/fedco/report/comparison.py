@@ -97,7 +97,7 @@ def _settings(comparison: Comparison) -> dict[str, Any]:
 
 def _weights(comparison: Comparison) -> list[Section]:
     for cell in comparison.cells:
-        if (run := cell.result) and run.metrics and "weights" in run.metrics[0]:
+        if (run := cell.result) and run.metrics and "weights" in run.metrics[0] and "counts" in run.clients():
             plates = weight_plates(run.metrics, Split.of(run.clients()), run.config["rounds"])
             return [Section(f"Aggregation in one run: {cell.label}", plates)]
     return []
@@ -111,7 +111,7 @@ def _splits(comparison: Comparison) -> list[Section]:
             first.setdefault(spell(cell.point), cell)
     distinct: list[tuple[dict[str, Any], Cell]] = []
     for cell in first.values():
-        if cell.result and (split := cell.result.clients()) not in [known for known, _ in distinct]:
+        if cell.result and "counts" in (split := cell.result.clients()) and split not in [one for one, _ in distinct]:
             distinct.append((split, cell))
     sections = []
     for number, (split, cell) in enumerate(distinct[:_MOST_POINTS], 1):

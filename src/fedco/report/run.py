@@ -12,6 +12,7 @@ from fedco.report.charts import by_round, curves, how_to_read, profile
 from fedco.report.clients import CLIENT, LISTED, data_name, split_section, split_words
 from fedco.report.confusion import confusion_plate, sites_section
 from fedco.report.page import Fact, Listing, Page, Plate, Section
+from fedco.report.protection import protection_section
 from fedco.report.skew import Split
 from fedco.report.weights import weight_plates
 from fedco.report.words import byte_unit, counted, duration, percent, shorten
@@ -20,14 +21,17 @@ _BY_CLIENT = {"client_accuracy": "Global model", "own_accuracy": "Own model"}
 
 
 def run_page(run: Result) -> Page:
-    config, split = run.config, Split.of(run.clients())
+    config, described = run.config, run.clients()
+    names, classes = described["names"], described["classes"]
+    split = Split.of(described) if "counts" in described else None  # which privacy and a secure sum hide
     by_client = {label: run.summary[key] for key, label in _BY_CLIENT.items() if key in run.summary}
     sections = [
         Section("Training", _training(run)),
-        sites_section(run.summary.get("sites", []), split.classes),
-        _who_is_served(run, split, by_client),
-        split_section(split, by_client),
-        Section("Aggregation", weight_plates(run.metrics, split, config["rounds"])),
+        protection_section(run, names),
+        sites_section(run.summary.get("sites", []), classes),
+        _who_is_served(run, names, split, by_client),
+        *([split_section(split, by_client)] if split else []),
+        Section("Aggregation", weight_plates(run.metrics, split, config["rounds"]) if split else []),
         Section("Cost", _cost(run)),
     ]
     notices = []
@@ -35,21 +39,21 @@ def run_page(run: Result) -> Page:
         notices.append(f"This run has not finished: it has had {len(run.metrics):,} of {config['rounds']:,} rounds.")
     for client, missed in sorted(Counter(one for line in run.metrics for one in line.get("absent", [])).items()):
         drawn = sum(client in line["clients"] + line.get("absent", []) for line in run.metrics)
-        notices.append(f"{shorten(split.names[client], 40)} missed {missed:,} of its {counted(drawn, 'round')}.")
+        notices.append(f"{shorten(names[client], 40)} missed {missed:,} of its {counted(drawn, 'round')}.")
     if "test_rows" in run.summary:
         notices.append(f"Not every site was there for the last test, which had {run.summary['test_rows']:,} rows.")
     versions = {"version": run.summary.get("versions", {})}
     return Page(
         f"{shorten(config['method'], 80)} on {data_name(config)}",
-        f"{shorten(config['model'], 80)}, {counted(len(split.names), 'client')}, {split_words(config)}",
-        _facts(run, split),
+        f"{shorten(config['model'], 80)}, {counted(len(names), 'client')}, {split_words(config)}",
+        _facts(run, names, classes),
         sections,
         config | versions,
         notices,
     )
 
 
-def _facts(run: Result, split: Split) -> list[Fact]:
+def _facts(run: Result, clients: list[str], classes: list[str]) -> list[Fact]:
     facts = []
     for name in ("test", "validation"):
         key = f"{name}_accuracy"
@@ -61,11 +65,15 @@ def _facts(run: Result, split: Split) -> list[Fact]:
     if "balanced_accuracy" in run.summary:
         area = "" if run.summary["auc"] is None else f", AUC {run.summary['auc']:.3f}"
         facts.append(Fact("Balanced", percent(run.summary["balanced_accuracy"]), f"accuracy{area}"))
-    for noun, names in (("class", split.classes), ("client", split.names)):
+    for noun, names in (("class", classes), ("client", clients)):
         values = np.array(run.summary.get(f"{noun}_accuracy", []), float)
         if not np.isnan(values).all():
             worst = int(np.nanargmin(values))
             facts.append(Fact(f"Worst {noun}", percent(values[worst]), f"{noun} {shorten(names[worst], 40)}"))
+    if privacy := run.summary.get("privacy"):
+        facts.append(
+            Fact("Privacy", f"ε = {privacy['epsilon']:.3g}", f"δ = {privacy['delta']:g}, for each {privacy['unit']}")
+        )
     if run.metrics:
         seconds, down, up = (sum(by_round(run, key).values()) for key in ("seconds", "bytes_down", "bytes_up"))
         facts.append(Fact("Training time", duration(seconds), f"{duration(seconds / len(run.metrics))} a round"))
@@ -81,18 +89,20 @@ def _training(run: Result) -> list[Plate]:
         axes.plot(*max(accuracy["Test"].items()), "o", color=INK, clip_on=False, ms=3.5)
         caption = "Of the global model. The black dot is the headline: the last round evaluated, never the best."
         plates.append(Plate("accuracy", axes, "Accuracy", caption))
-    if run.metrics:
-        axes = curves({"Loss": by_round(run, "train_loss")}, rounds, "Training loss")
+    if losses := by_round(run, "train_loss"):
+        axes = curves({"Loss": losses}, rounds, "Training loss")
         caption = "The clients' mean while they train. It can be low merely because a client has few classes."
         plates.append(Plate("loss", axes, "Loss", caption))
     return plates
 
 
-def _who_is_served(run: Result, split: Split, by_client: dict[str, list[float | None]]) -> Section:
+def _who_is_served(
+    run: Result, names: list[str], split: Split | None, by_client: dict[str, list[float | None]]
+) -> Section:
     title = "Classes and clients"
-    if not run.summary:
+    if "class_accuracy" not in run.summary:
         return Section(title)
-    by_class = run.summary["class_accuracy"]
+    by_class, known = run.summary["class_accuracy"], run.summary["classes"]
     overall = ("Overall", 100 * run.test_accuracy)
     classes = 100 * np.array(by_class, float)
     clients = {label: 100 * np.array(values, float) for label, values in by_client.items()}
@@ -100,25 +110,19 @@ def _who_is_served(run: Result, split: Split, by_client: dict[str, list[float | 
     judged = "On a client's own test rows or, if it has none, on each class weighted by the client's labels."
     if len(clients) > 1:
         judged += " Its own model has the tensors that the client keeps to itself."
-    plates = [
-        Plate(
-            "class-accuracy",
-            profile(split.classes, {"": classes}, of=("Class", "Classes"), label=label, mark=overall, most=100),
-            "Accuracy by class",
-            "Of the delivered model. A class near 0 is one that it has lost." + how_to_read(len(classes), "classes"),
-        ),
-        Plate(
-            "client-accuracy",
-            profile(split.names, clients, of=CLIENT, label=label, mark=None if len(clients) > 1 else overall, most=100),
-            "Accuracy by client",
-            judged + how_to_read(len(split.names), "clients"),
-        ),
-    ]
+    axes = profile(known, {"": classes}, of=("Class", "Classes"), label=label, mark=overall, most=100)
+    caption = "Of the delivered model. A class near 0 is one that it has lost." + how_to_read(len(classes), "classes")
+    plates = [Plate("class-accuracy", axes, "Accuracy by class", caption)]
+    if clients:
+        axes = profile(names, clients, of=CLIENT, label=label, mark=None if len(clients) > 1 else overall, most=100)
+        plates.append(Plate("client-accuracy", axes, "Accuracy by client", judged + how_to_read(len(names), "clients")))
     if "confusion" in run.summary:
-        plates.append(confusion_plate(run.summary["confusion"], split.classes))
+        plates.append(confusion_plate(run.summary["confusion"], known))
+    if not split:
+        return Section(title, plates)
     totals, holders = split.counts.sum(0), np.count_nonzero(split.counts, axis=0)
     rows = [
-        [split.classes[index], percent(by_class[index]), f"{totals[index]:,}", f"{holders[index]:,}"]
+        [known[index], percent(by_class[index]), f"{totals[index]:,}", f"{holders[index]:,}"]
         for index in np.argsort(classes, kind="stable")[:LISTED]
     ]
     heading = "Each class in numbers, worst first" if len(classes) <= LISTED else f"The {LISTED} worst classes"

@@ -157,7 +157,7 @@ def _by_class(comparison: Comparison, rows: Sequence[Row]) -> Plate:
             continue
         means = np.full((len(here), len(classes)), np.nan)
         for place, row in enumerate(here):
-            if seeds := [cell.summary["class_accuracy"] for cell in row.cells if cell.summary]:
+            if seeds := [cell.summary["class_accuracy"] for cell in row.cells if "class_accuracy" in cell.summary]:
                 means[place] = 100 * np.array(seeds, float).mean(0)
         image = axes.imshow(means, colormaps["cividis"], vmin=0, vmax=100, aspect="auto", interpolation="none")
         if len(classes) <= 12:

@@ -9,11 +9,13 @@ from pydantic import Field, model_validator
 
 from fedco.config import MAX_SITES, Config
 from fedco.data import columns, forms, labels, sheets
+from fedco.data.assemble import scaling as of_columns
 from fedco.data.raw import MAX_CHANNELS, MAX_CLASSES, MAX_PIXELS, by, listed
 from fedco.data.samples import Moments
 from fedco.engine import suiting
 from fedco.engine.census import Census
 from fedco.errors import UserError
+from fedco.protect import scaling
 from fedco.sites.messages import Strict, Unsound
 
 Count = Annotated[int, Field(ge=0, le=10**10)]
@@ -71,21 +73,31 @@ class Spread(Strict):
 
 
 class Tally(Strict):
-    """One site's counts, under the agreed names."""
+    """One site's counts under the agreed names, or all sites' together. Under privacy it has only the histograms."""
 
-    classes: list[Count]
+    rows: Count = Field(ge=1)
     validation_rows: Count
     test_rows: Count = Field(ge=1)
-    spreads: list[Spread]
+    classes: list[Count] = Field(default_factory=list)
+    spreads: list[Spread] = Field(default_factory=list)
     """Of the samples, or of each column of numbers."""
     categories: list[list[Count]] = Field(default_factory=list)
+    histograms: list[list[float]] = Field(default_factory=list)
 
-    def require(self, names: Offer) -> None:
-        widths = [1] * len(names.of("numbers")) if names.kind == "table" else names.shape[-1:]
-        lengths = len(names.classes), len(widths), [len(column.categories) for column in names.of("categories")]
-        if (len(self.classes), len(self.spreads), list(map(len, self.categories))) != lengths or not sum(self.classes):
+    def require(self, names: Offer, config: Config) -> None:
+        numbers = len(names.of("numbers"))
+        widths = [1] * numbers if names.kind == "table" else names.shape[-1:]
+        wanted: tuple[object, ...] = (
+            len(names.classes),
+            len(widths),
+            [len(column.categories) for column in names.of("categories")],
+            [],
+        )
+        bins = [len(scaling.CENTRES)] * scaling.width(names.kind, names.dtype, numbers)
+        found = len(self.classes), len(self.spreads), [*map(len, self.categories)], [*map(len, self.histograms)]
+        if found != ((0, 0, [], bins) if config.private else wanted) or sum(self.classes) not in (0, self.rows):
             raise Unsound("Its counts do not fit the agreed classes and columns")
-        for spread, width in zip(self.spreads, widths, strict=True):
+        for spread, width in zip(self.spreads, widths, strict=False):
             spread.require(width)
 
 
@@ -139,17 +151,44 @@ def on_names(offers: Mapping[str, Offer], config: Config, note: Callable[[str], 
     return Agreement(sites=list(sites), names=first.model_copy(update=agreed))
 
 
-def on_scale(
-    agreement: Agreement, tallies: Mapping[str, Tally], config: Config, note: Callable[[str], None]
-) -> tuple[Agreement, Census]:
-    names, each = agreement.names, [tallies[site] for site in agreement.sites]
-    tests, held = np.array([tally.test_rows for tally in each]), sum(tally.validation_rows for tally in each)
-    counts = np.array([tally.classes for tally in each])
-    census = Census(agreement.sites, tuple(names.classes), counts, int(tests.sum()), held, tests)
-    spreads = [pooled(alike) for alike in zip(*(tally.spreads for tally in each), strict=True)]
+def census_of(agreement: Agreement, each: Sequence[Tally], config: Config) -> Census:
+    """`each` has a tally for each site in order, or under a secure sum one for all."""
+    sizes, tests, held = np.array([[tally.rows, tally.test_rows, tally.validation_rows] for tally in each]).T
+    named, counts = (agreement.sites, tuple(agreement.names.classes)), np.array([tally.classes for tally in each])
+    return Census(*named, sizes, counts, int(tests.sum()), int(held.sum()), tests).under(config)
+
+
+def on_scale(agreement: Agreement, each: Sequence[Tally], config: Config, note: Callable[[str], None]) -> Agreement:
+    names = agreement.names
+    if config.private:
+        total = np.sum([tally.histograms for tally in each], axis=0)
+        scale = scaling.estimate(total, len(agreement.sites), config) if len(total) else []
+        found: list[dict[str, Any]] = [{"name": one.name, "flagged": True} for one in names.of("numbers")]
+        found += [
+            {"name": one.name, "categories": one.categories[: columns.MOST_CATEGORIES]}
+            for one in names.of("categories")
+        ]
+        kept = scaling.described(found, scale)
+        whole = [[value] * sum(names.shape[-1:]) for value in (scale[0] if scale else scaling.PIXELS)]
+    elif names.kind == "table":
+        kept = _described(names, each, config, note)
+    else:
+        whole = [*map(list, pooled([tally.spreads[0] for tally in each]).scale())]
     if names.kind != "table":
-        return agreement.model_copy(update={"scale": scale_of(*spreads[0].scale())}), census
-    rows, keep = int(counts.sum()) + held, {sheets.key(name) for name in config.table.keep.split(",")}
+        return agreement.model_copy(update={"scale": scale_of(*whole)})
+    if not (kept := sorted(kept, key=_order)):
+        raise UserError("The sites have no column in common from which to learn.")
+    return agreement.model_copy(
+        update={"scale": scale_of(*of_columns(kept)), "encodings": [Encoding(**one) for one in kept]}
+    )
+
+
+def _described(
+    names: Offer, each: Sequence[Tally], config: Config, note: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    spreads = [pooled(alike) for alike in zip(*(tally.spreads for tally in each), strict=True)]
+    rows = sum(tally.rows + tally.validation_rows for tally in each)
+    keep = {sheets.key(name) for name in config.table.keep.split(",")}
     described, constant = [], []
     for column, known in zip(names.of("numbers"), spreads, strict=True):
         described.append(columns.of_numbers(column.name, known, rows))
@@ -160,11 +199,7 @@ def on_scale(
         constant += [column.name] * (rows in found)
     if constant := [name for name in constant if sheets.key(name) not in keep]:
         note(f"Left out, unless table.keep names it: {listed(constant)}, since it has one value at every site.")
-    kept = sorted((one for one in described if one["mean"] and one["name"] not in constant), key=_order)
-    if not kept:
-        raise UserError("The sites have no column in common from which to learn.")
-    scale = scale_of(*([value for one in kept for value in one[key]] for key in ("mean", "std")))
-    return agreement.model_copy(update={"scale": scale, "encodings": [Encoding(**one) for one in kept]}), census
+    return [one for one in described if one["mean"] and one["name"] not in constant]
 
 
 def pooled(spreads: Sequence[Spread]) -> Moments:

@@ -1,13 +1,11 @@
 """The coordinator: it has the sites agree, runs the one round loop over them, and hands each the model."""
 
-import hashlib
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
 from fedco.callbacks import Callback
@@ -15,42 +13,37 @@ from fedco.config import Config, merge, read_toml
 from fedco.data import columns
 from fedco.data.raw import listed
 from fedco.engine import frozen, suiting
-from fedco.engine.census import Census
 from fedco.engine.folder import RunFolder
 from fedco.engine.job import Job, check, configure
 from fedco.engine.worker import Worker
-from fedco.errors import UserError
+from fedco.errors import RunError, UserError
 from fedco.events import Listener
 from fedco.methods import registry
+from fedco.protect import combinations
 from fedco.records import CONFIG, FEDERATION, MODEL, Result, read_json, write_whole
 from fedco.runner import conduct
 from fedco.sites import agreement as agree
-from fedco.sites import link, terms
+from fedco.sites import link, summable, terms
 from fedco.sites.agreement import Agreement, Offer, Spread, Tally
 from fedco.sites.executor import DEADLINE, SitesExecutor
-from fedco.sites.messages import Task, pack, unpack
-from fedco.sites.post import Office, Own
-from fedco.sites.terms import Plan
-from fedco.sites.trust import Federation
+from fedco.sites.masking import Gathering
+from fedco.sites.messages import Task, Unsound, pack, unpack
+from fedco.sites.post import MAX_JSON, Office, Own
+from fedco.sites.terms import Plan, Run
+from fedco.sites.trust import PEM, Federation, Peers
 
 
 class Record(BaseModel):
     """What a coordinator needs to go on, beside its checkpoint."""
 
-    run: str
+    run: Run
     federation: Path
     listen: str
-    threads: int | None
     agreement: Agreement
-    counts: list[list[int]]
-    validation_rows: int
-    test_rows: list[int]
+    tallies: list[Tally]
+    """With no more than their rows and classes."""
     delivered: dict[str, int] = {}
     """The rounds of the last model that each site has received."""
-
-    def census(self) -> Census:
-        named, tests = (self.agreement.sites, tuple(self.agreement.names.classes)), np.array(self.test_rows)
-        return Census(*named, np.array(self.counts), int(tests.sum()), self.validation_rows, tests)
 
     def write(self, folder: Path) -> None:
         write_whole(folder / FEDERATION, self.model_dump_json().encode())
@@ -79,12 +72,17 @@ def serve(
     for name, count in ("quorum", config.quorum), ("per_round", config.per_round):
         if (count or 0) > len(sites):
             raise UserError(f"{name} is {count}, and there are only {len(sites)} sites.")
+    # Whatever can be refused is refused before any operator is asked.
+    known = config.model_copy(update={"clients": len(sites), "per_round": config.per_round or len(sites)})
+    combinations.check_counts(known, rows=1, numbers=1)
+    if "method" in config.model_fields_set:
+        combinations.check_parts(config, [choice.kind for choice in registry.choices(config.method)])
     office = Office(members, listener.note)
     with link.listening(listen, members.credentials, office.answer), closing(office):
         listener.note(f"Listening on {listen} for {listed(sites, 20)}.")
-        coordinator = _Coordinator(office, config, listener)
+        coordinator = _Coordinator(office, members, config, listener)
         place = {"federation": members.folder, "listen": listen}
-        record = record.model_copy(update=place) if record else coordinator.agree(sites, place)
+        record = record.model_copy(update=place) if record else coordinator.agree(sites, listen)
         result = Result.read(out) if out and (out / CONFIG).exists() else None
         if not result or result.summary.get("rounds") != config.rounds or _differs(config, result):
             result = coordinator.train(record, out, result is None, on_round)
@@ -113,76 +111,96 @@ def _differs(config: Config, result: Result) -> bool:
 
 
 class _Coordinator:
-    def __init__(self, office: Office, config: Config, listener: Listener) -> None:
-        self._office, self._config, self._listener = office, config, listener
+    def __init__(self, office: Office, federation: Federation, config: Config, listener: Listener) -> None:
+        self._office, self._federation, self._config, self._listener = office, federation, config, listener
 
-    def agree(self, sites: list[str], place: Mapping[str, Any]) -> Record:
-        config, note, run = self._config, self._listener.note, secrets.token_hex(16)
+    def agree(self, sites: list[str], listen: str) -> Record:
+        config, note, federation = self._config, self._listener.note, self._federation
+        secured = {name: federation.certificate(name).public_bytes(PEM).decode() for name in sites if config.secure_sum}
+        run = Run(name=secrets.token_hex(16), threads=config.engine.threads, certificates=secured)
         self._listener.begin("Agreeing with the sites", 0)
-
-        def ask[Reply: BaseModel](
-            kind: Any, reply: type[Reply], agreement: Agreement | None, require: Callable[[Reply], None]
-        ) -> dict[str, Reply]:
-            """Every site must answer."""
-            found, asked = {}, agreement.sites if agreement else sites
-
-            def accept(site: str, message: bytes) -> None:
-                require(one := unpack(reply, message)[0])
-                found[site] = one
-
-            self._office.publish(pack(Plan.of(run, self._config, config.engine.threads, agreement)))
-            self._office.ask(pack(Task(kind=kind)), dict.fromkeys(asked, Own()), accept, len(asked))
-            if agreement and (gone := [site for site in asked if site not in found]):
-                raise UserError(f"{listed(gone)} was revoked before training began. Start again.")
-            return found
-
-        named = agree.on_names(ask("offer", Offer, None, lambda _: None), config, note)
-        tallies = ask("tally", Tally, named, lambda tally: tally.require(named.names))
-        agreement, census = agree.on_scale(named, tallies, config, note)
+        self._office.publish(pack(Plan.of(run, config)))
+        named = agree.on_names(self._ask("offer", Offer, sites, lambda _: None), config, note)
+        tallies = self._pool(run, "tally", Tally, named, lambda tally: tally.require(named.names, config))
+        agreement = agree.on_scale(named, tallies, config, note)
         for line in columns.kinds(agreement.columns()):
             note(line)
-        assert census.own_tests is not None
-        counts = {"counts": census.counts.tolist(), "test_rows": census.own_tests.tolist()}
-        facts = {"run": run, "threads": config.engine.threads, "validation_rows": census.validation_rows}
-        record = Record.model_validate({**facts, **counts, **place, "agreement": agreement})
+        bare = [tally.model_copy(update={"spreads": [], "categories": [], "histograms": []}) for tally in tallies]
+        record = Record(run=run, federation=federation.folder, listen=listen, agreement=agreement, tallies=bare)
         if config.freeze:
-            width = self._job(record).data.train.x.shape[1]
-            spreads = ask("features", Spread, agreement, lambda spread: spread.require(width))
-            scale = agree.scale_of(*frozen.scale(agree.pooled([spreads[site] for site in agreement.sites])))
-            record.agreement = agreement.model_copy(update={"features": scale})
+            data = self._job(record).data
+            scale = data.mean, data.std  # which under privacy are constants
+            if not config.private:
+                spreads = self._pool(run, "features", Spread, agreement, lambda one: one.require(len(data.mean)))
+                scale = frozen.scale(agree.pooled(spreads))
+            record.agreement = agreement.model_copy(update={"features": agree.scale_of(*scale)})
         return record
 
     def train(self, record: Record, out: Path | None, fresh: bool, on_round: Callback | None) -> Result:
         def begin(worker: Worker) -> None:
             record.write(worker.store.root.parent)
-            self._office.publish(pack(Plan.of(record.run, worker.config, record.threads, record.agreement)))
+            self._office.publish(pack(Plan.of(record.run, worker.config, record.agreement)))
 
-        executor = SitesExecutor(self._office, census := record.census(), begin)
+        census = agree.census_of(record.agreement, record.tallies, self._config)
+        executor = SitesExecutor(self._office, census, self._peers(record.run), begin)
         return conduct(self._job(record), census, executor, out, self._listener, fresh, on_round)
 
     def deliver(self, record: Record, result: Result) -> None:
         summary, config = result.summary, _configure([result.config])
-        due = {
-            site: Own(accuracy=accuracy)
-            for site, accuracy in zip(record.agreement.sites, summary["client_accuracy"], strict=True)
-            if record.delivered.get(site) != summary["rounds"]
-        }
+        due = {site: Own() for site in record.agreement.sites if record.delivered.get(site) != summary["rounds"]}
 
         def accept(site: str, _: bytes) -> None:
             record.delivered[site] = summary["rounds"]
             record.write(result.folder)
 
         self._listener.begin("Sending the model to the sites", 0)
-        self._office.publish(pack(Plan.of(record.run, config, record.threads, record.agreement)))
+        self._office.publish(pack(Plan.of(record.run, config, record.agreement)))
         task = Task(kind="deliver", values={"test_accuracy": summary["test_accuracy"]})
         message = pack(task, (result.folder / MODEL).read_bytes())
         deadline = max(self._config.deadline or DEADLINE, link.TIMEOUT)
         if missed := due.keys() - self._office.ask(message, due, accept, 0, deadline).keys():
             self._listener.note(f"{listed(sorted(missed))} did not get the model. `fedco resume` offers it again.")
 
+    def _ask[Reply: BaseModel](
+        self, kind: str, reply: type[Reply], sites: list[str], require: Callable[[Reply], None]
+    ) -> dict[str, Reply]:
+        """Every site that is still admitted must answer."""
+        found = {}
+
+        def accept(site: str, message: bytes) -> None:
+            require(one := unpack(reply, message)[0])
+            found[site] = one
+
+        self._office.ask(pack(Task(kind=kind)), dict.fromkeys(sites, Own()), accept, len(sites))
+        return found
+
+    def _pool[Reply: (Tally, Spread)](
+        self, run: Run, kind: str, reply: type[Reply], agreement: Agreement, require: Callable[[Reply], None]
+    ) -> list[Reply]:
+        """Each site's reply in order, or under a secure sum one for all."""
+        sites, deadline = agreement.sites, self._config.deadline or DEADLINE
+        self._office.publish(pack(Plan.of(run, self._config, agreement)))
+        if peers := self._peers(run):
+            gathering = Gathering(self._office, peers, len(sites), deadline, MAX_JSON, self._listener.note)
+            total, present = gathering.collect(pack(Task(kind=kind)), dict.fromkeys(sites, Own()), lambda *_: None)
+            try:
+                found: list[Any] = [summable.tally(total)] if reply is Tally else summable.spreads(total)
+                require(found[0])
+            except (Unsound, LookupError, ValueError):
+                raise RunError("What the sites say of their data does not add up. Start again.") from None
+        else:
+            each: dict[str, Reply] = self._ask(kind, reply, sites, require)
+            found, present = [each[site] for site in sites if site in each], [*each]
+        if gone := [site for site in sites if site not in present]:
+            raise UserError(f"{listed(gone)} was revoked before training began. Start again.")
+        return found
+
+    def _peers(self, run: Run) -> Peers | None:
+        return Peers(self._federation.credentials, run.certificates) if run.certificates else None
+
     def _job(self, record: Record) -> Job:
-        agreement, census, rows = record.agreement, record.census(), terms.specimens(record.agreement)
-        data = terms.described(agreement, rows, rows, hashlib.sha256(census.counts).hexdigest(), self._config)
-        total = int(census.sizes.sum()) + census.validation_rows
+        agreement, rows = record.agreement, terms.specimens(record.agreement)
+        data = terms.described(agreement, rows, rows, record.run.name, self._config)
+        total = sum(tally.rows + tally.validation_rows for tally in record.tallies)
         self._config = suiting.with_training(self._config, data, len(agreement.sites), total)
         return terms.job_of(self._config, agreement, data, 0, self._listener)

@@ -3,69 +3,101 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedco.engine import outgoing
 from fedco.engine.census import Census
 from fedco.engine.evaluation import EvaluateOwn
 from fedco.engine.finishing import Question
 from fedco.engine.sums import Sum
 from fedco.engine.training import Train
 from fedco.engine.worker import Advance, Request, Worker
-from fedco.errors import Diverged
+from fedco.errors import Diverged, RunError
+from fedco.protect import combinations, robust
 from fedco.records import read_metrics
 from fedco.sites import messages, results
-from fedco.sites.messages import Result, Unsound
+from fedco.sites.masking import Gathering
+from fedco.sites.messages import Unsound
 from fedco.sites.post import Office, Own, limit_for
+from fedco.sites.trust import Peers
 
 DEADLINE = 3600.0
 
 
 class SitesExecutor:
-    def __init__(self, office: Office, census: Census, begin: Callable[[Worker], None]) -> None:
-        """`begin` is called once the run has its folder."""
-        self._office, self._census, self._begin = office, census, begin
+    def __init__(self, office: Office, census: Census, peers: Peers | None, begin: Callable[[Worker], None]) -> None:
+        """With `peers`, every sum is a secure one. `begin` is called once the run has its folder."""
+        self._office, self._census, self._peers, self._begin = office, census, peers, begin
         self._clients = {name: client for client, name in enumerate(census.names)}
         self._answered: dict[int, int] = {}
 
     def start(self, worker: Worker, note: Callable[[str], None]) -> None:
-        self._config, self._folder, self._limit = worker.config, worker.store.root.parent, limit_for(worker)
+        self._worker, self._note, self._limit = worker, note, limit_for(worker)
+        self._deadline = worker.config.deadline or DEADLINE
         self._begin(worker)
 
     def exchange(self, request: Request, items: list[Any], advance: Advance) -> Sum:
-        names, config = self._census.names, self._config
+        names, config = self._census.names, self._worker.config
         # Rows to evaluate on have no owner among the items: every site has its own.
         owners = [client for item in items if (client := request.owner(item)) is not None] or range(len(names))
-        counted, task = self._counted(request), messages.of_request(request)
+        counted = self._counted(request)
         sites = {names[one]: Own(rank=rank, counted=counted.get(one, 0)) for rank, one in enumerate(owners)}
-        total, diverged = Sum(), list[str]()
+        quorum = config.quorum or len(sites) // 2 + 1
+        if config.robust != "none" and isinstance(request, Train | Question):
+            quorum = max(quorum, robust.fewest(config.robust, combinations.tolerated(config)))
+        total, present = (self._securely if self._peers else self._plainly)(request, sites, quorum)
+        if total.failed and not isinstance(request, Question):
+            when = f" in round {request.round}" if isinstance(request, Train) else ""
+            raise Diverged(f"Training diverged{when} at {present[0]}.")
+        clients = total.facts["clients"] = sorted(self._clients[site] for site in present)
+        if isinstance(request, Question):
+            self._answered |= dict.fromkeys(clients, request.number)
+        if isinstance(request, Train):
+            advance(int(self._census.sizes[clients].sum()) * config.epochs)
+        return total
+
+    def _plainly(self, request: Request, sites: dict[str, Own], quorum: int) -> tuple[Sum, list[str]]:
+        """With the sites that are in the sum, and first any at which it has failed."""
+        config, task, total, failed = self._worker.config, messages.of_request(request), Sum(), set()
 
         def accept(site: str, message: bytes) -> None:
-            client, (head, body) = self._clients[site], messages.unpack(Result, message)
-            if head.diverged:
-                return diverged.append(site)
-            results.check(request, client, result := messages.as_sum(body), total, self._census)
-            if isinstance(request, Train):
-                result.records[client] = float(result.read("weight"))
-                advance(int(self._census.sizes[client]) * config.epochs)
-            elif isinstance(request, EvaluateOwn) and head.record is not None:
-                if head.record > 1:
-                    raise Unsound("Its accuracy is above 1")
-                result.records[client] = head.record
-            total.merge(result)
+            client, (own, record) = self._clients[site], messages.as_sum(message)
+            if own.failed:
+                failed.add(site)
+            else:
+                self._check(request, site, results.shapes_of(own), results.shapes_of(total))
+                results.check_values(request, own)
+            if isinstance(request, EvaluateOwn) and record is not None:
+                total.records[client] = min(record, 1)
+            if isinstance(request, Train) and not (own.failed or config.private):
+                total.records[client] = float(own.read("weight"))
+            if isinstance(request, Train | Question):
+                outgoing.hand_in(config, client, own, total)
+            else:
+                total.merge(own)
 
-        quorum = config.quorum or len(sites) // 2 + 1
-        sizes = self._office.ask(task, sites, accept, quorum, config.deadline or DEADLINE, self._limit)
-        if diverged:
-            when = f" in round {request.round}" if isinstance(request, Train) else ""
-            raise Diverged(f"Training diverged{when} at {diverged[0]}.")
-        present = sorted(self._clients[site] for site in sizes)
-        if isinstance(request, Question):
-            self._answered |= dict.fromkeys(present, request.number)
-        total.facts = {"clients": present, "bytes_down": len(task) * len(sizes), "bytes_up": sum(sizes.values())}
-        return total
+        sizes = self._office.ask(task, sites, accept, quorum, self._deadline, self._limit)
+        total.facts = {"bytes_down": len(task) * len(sizes), "bytes_up": sum(sizes.values())}
+        return total, sorted(sizes, key=lambda site: site not in failed)
+
+    def _securely(self, request: Request, sites: dict[str, Own], quorum: int) -> tuple[Sum, list[str]]:
+        assert self._peers
+        gathering = Gathering(self._office, self._peers, quorum, self._deadline, self._limit, self._note)
+        task = messages.of_request(request)
+        total, present = gathering.collect(task, sites, lambda site, shapes: self._check(request, site, shapes, {}))
+        try:
+            results.check_values(request, total)
+        except Unsound as fault:
+            raise RunError(f"A secure sum is refused, and no one site can be named for it. {fault}.") from None
+        total.facts = dict(gathering.traffic)
+        return total, present
+
+    def _check(self, request: Request, site: str, shapes: results.Shapes, earlier: results.Shapes) -> None:
+        results.check_shapes(request, self._clients[site], shapes, earlier, self._census, self._worker)
 
     def _counted(self, request: Request) -> dict[int, int]:
         """A site goes back to its state of then, which undoes a round whose update came too late."""
         if isinstance(request, Question):
             self._answered = self._answered if request.number > 1 else {}
             return self._answered
-        lines = read_metrics(self._folder) if isinstance(request, Train | EvaluateOwn) else []
-        return {client: line["round"] for line in lines for client in line["clients"]}
+        lines = read_metrics(self._worker.store.root.parent) if isinstance(request, Train | EvaluateOwn) else []
+        # Under privacy for clients nobody records who took part. Their state then has no counterpart at the server.
+        return {client: line["round"] for line in lines for client in line.get("clients", self._clients.values())}

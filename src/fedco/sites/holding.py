@@ -15,6 +15,7 @@ from fedco.engine import suiting
 from fedco.engine.job import validation_split
 from fedco.errors import UserError
 from fedco.events import Listener
+from fedco.protect import scaling
 from fedco.sites.agreement import Agreement, Column, Offer, Spread, Tally
 
 
@@ -50,25 +51,29 @@ class Holding:
         return Offer(kind="table", classes=list(data.classes), columns=found)
 
     def tally(self, agreement: Agreement, config: Config, index: int) -> Tally:
-        names, data = agreement.names, self._read(agreement.names)
+        names, data, cells = agreement.names, self._read(agreement.names), self._cells
         train = _renamed(data.train, data.classes, names.classes, index)
         rows, validation = validation_split(train, config)
-        spreads, categories = [] if self._cells else [samples.moments(train.x)], []
-        if self._cells:
-            for column in names.of("numbers"):
-                if (values := self._cells.numbers(column.name)) is None:
-                    raise UserError(f"The column {column.name!r} holds words here, and numbers at other sites.")
-                spreads.append(samples.known(values))
-            for column in names.of("categories"):
-                counts = self._cells.texts(column.name).counts()
-                categories.append([counts.get(text, 0) for text in column.categories])
-        return Tally(
-            classes=np.bincount(train.y[rows], minlength=len(names.classes)).tolist(),
-            validation_rows=len(validation),
-            test_rows=len(data.test.y),
-            spreads=list(map(Spread.of, spreads)),
-            categories=categories,
+        sizes = Tally(rows=len(rows), validation_rows=len(validation), test_rows=len(data.test.y))
+        numbers = [self._numbers(column.name) for column in names.of("numbers")]
+        if config.private:
+            own = numbers if cells else [train.x] * scaling.width(names.kind, names.dtype, 0)
+            found = scaling.histograms([values[rows] for values in own], config)
+            return sizes.model_copy(update={"histograms": found.tolist()})
+        counts = [(cells.texts(one.name).counts(), one.categories) for one in names.of("categories") if cells]
+        moments = map(samples.known, numbers) if cells else [samples.moments(train.x)]
+        return sizes.model_copy(
+            update={
+                "classes": np.bincount(train.y[rows], minlength=len(names.classes)).tolist(),
+                "spreads": list(map(Spread.of, moments)),
+                "categories": [[found.get(text, 0) for text in texts] for found, texts in counts],
+            }
         )
+
+    def _numbers(self, name: str) -> np.ndarray:
+        if not self._cells or (values := self._cells.numbers(name)) is None:
+            raise UserError(f"The column {name!r} holds words here, and numbers at other sites.")
+        return values
 
     def agreed(self, agreement: Agreement, index: int) -> tuple[Split, Split, str]:
         """The training rows, the test rows, and their digest."""

@@ -8,33 +8,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 from rich.filesize import decimal
 
 from fedco.config import Config
 from fedco.data import samples
 from fedco.engine import machine
-from fedco.engine.census import Census
-from fedco.engine.evaluation import Evaluate, EvaluateOwn, chunks
-from fedco.engine.finishing import Question
+from fedco.engine.evaluation import Evaluate
 from fedco.engine.folder import RunFolder
 from fedco.engine.job import Job
 from fedco.engine.summary import model_tensors, summarise
 from fedco.engine.sums import Sum
-from fedco.engine.training import Train
-from fedco.engine.worker import Request, Worker
+from fedco.engine.worker import Worker
 from fedco.errors import Diverged, UserError
 from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
+from fedco.protect.budget import Ledger
 from fedco.records import CONFIG, SITE, Result, read_json, write_whole
-from fedco.sites import disclosure, messages, terms
-from fedco.sites.agreement import Agreement, Spread
+from fedco.sites import disclosure, masking, messages, summable, terms
+from fedco.sites.agreement import Agreement, Spread, Tally
+from fedco.sites.duty import Duty
 from fedco.sites.holding import Holding
 from fedco.sites.link import Line
 from fedco.sites.messages import Task, Unsound, pack, unpack
 from fedco.sites.post import MAX_JSON, Courier, Own, limit_for
 from fedco.sites.terms import Plan
-from fedco.sites.trust import Credentials, fingerprint
+from fedco.sites.trust import Credentials, Peers, fingerprint
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Record(BaseModel):
     consented: list[str] = []
     """Digests of the texts that the operator has agreed to."""
     data: str | None = None
+    accuracy: float | None = None
+    """On its own test rows, at the last final test that it took part in."""
 
 
 def join(address: str, site: Site, listener: Listener) -> Result:
@@ -72,7 +74,7 @@ def join(address: str, site: Site, listener: Listener) -> Result:
                 if (found := courier.fetch(envelope.ticket, member.limit, start, envelope.size)) is None:
                     continue
                 task, body = unpack(Task, found)
-                result = member.do(task, body, envelope.own)
+                result = member.do(task, body, envelope.own, masking.session(envelope.ticket, found))
                 if task.kind == "deliver":  # the coordinator may end before its receipt is on its way
                     courier.send(envelope.ticket, result, patience=3)
                     return Result.read(member.folder.path)
@@ -97,77 +99,92 @@ class Member:
         self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
         stack.enter_context(self.folder.locked())
         self._record = self._open(run)
-        self._worker: Worker | None = None
+        self._duty: Duty | None = None
+        try:
+            self._peers = Peers(site.credentials, plan.certificates) if self._config.secure_sum else None
+        except ValueError:
+            raise Unsound("It has a certificate that the federation has not signed for that site") from None
+        self._masker = None if self._peers is None else masking.Masker(self._peers)
         agreement = plan.agreement
         if agreement and agreement.scale and (agreement.features or not self._config.freeze):
             self._equip(agreement, stack)
 
-    def do(self, task: Task, body: bytes, own: Own) -> bytes:
-        """The result, which is in the log by now."""
-        total, what = None, {"task": task.kind} | {k: task.values[k] for k in ("round", "part") if k in task.values}
-        if task.kind in messages.REQUESTS:
-            try:
-                total = self._serve(messages.as_request(task, body, self._ready().initial), own)
-                message = messages.of_sum(total)
-            except Diverged as error:
-                self._listener.note(str(error))
-                message = pack(messages.Result(diverged=True))
+    def do(self, task: Task, body: bytes, own: Own, session: bytes) -> bytes:
+        """The message to send, which is in the log by now."""
+        found: Sum | BaseModel | None = None
+        if self._masker and task.kind in masking.STEPS:
+            message, found = self._masker.step(task.kind, body, self.limit), self._masker.held
+        elif task.kind == "deliver":
+            message = pack(self._keep(task, body))
         else:
-            message = pack(self._keep(task, body, own) if task.kind == "deliver" else self._describe(task.kind))
-        disclosure.log(self.folder.path, what, message, total)
+            found = self._serve(task, body, own) if task.kind in messages.REQUESTS else self._describe(task.kind)
+            if self._masker and isinstance(found, Sum | Tally | Spread):
+                message = self._masker.begin(session, found if isinstance(found, Sum) else summable.of(found))
+            else:
+                message = messages.of_sum(found) if isinstance(found, Sum) else pack(found)
+        what = {"task": task.kind} | {key: task.values[key] for key in ("round", "part") if key in task.values}
+        leaves = isinstance(found, Sum) and (task.kind == "mask" or not self._masker)
+        disclosure.log(self.folder.path, what, message, found if leaves else None)  # type: ignore[arg-type]
         if task.kind == "train":
-            self._listener.note(f"Round {task.values['round']}/{self._config.rounds}  sending {decimal(len(message))}")
+            size = "masked" if self._masker else decimal(len(message))
+            self._listener.note(f"Round {task.values['round']}/{self._config.rounds}  sending {size}")
         return message
 
     def _describe(self, kind: str) -> BaseModel:
-        self._require_consent(disclosure.before_agreeing(self._holding.offer, self._config))
+        config, offer = self._config, self._holding.offer
+        self._require_consent(disclosure.before_agreeing(offer, config, self._peers))
         if kind == "offer":
-            return self._holding.offer
-        if not (agreement := self._plan.agreement) or (kind == "features" and not self._config.freeze):
-            raise Unsound(f"It asks for {kind} out of turn")
-        if kind == "tally":
-            return self._holding.tally(agreement, self._config, self._index(agreement))
-        return Spread.of(samples.moments(self._job(agreement).data.train.x))
+            return offer
+        agreement = self._plan.agreement
+        if agreement and kind == "features" and config.freeze and not config.private:
+            return Spread.of(samples.moments(self._job(agreement).data.train.x))
+        if not agreement or kind != "tally":
+            raise Unsound(f"It asks for {kind!r} out of turn")
+        tally = self._holding.tally(agreement, config, self._index(agreement))
+        if config.private != "record":
+            return tally
+        ledger = Ledger.read(self.folder.path)
+        ledger.scale = tally.histograms if ledger.scale is None else ledger.scale
+        ledger.write(self.folder.path)
+        return tally.model_copy(update={"histograms": ledger.scale})
 
-    def _serve(self, request: Request, own: Own) -> Sum:
-        worker = self._ready()
-        index, items = self._client, [self._client]
-        if isinstance(request, Train | EvaluateOwn):
-            if not 1 <= request.round <= self._config.rounds:
-                raise Unsound(f"It asks for round {request.round}, and the run has {self._config.rounds}")
-            worker.store.rewind(index, own.counted)
-        if isinstance(request, Question):
-            if request.part not in {key for part in worker.method.finishers for key in (part.name, None)}:
-                raise Unsound("It asks a question that the method does not have")
-            worker.store.notes().rewind(index, own.counted)
-        found: list[Any] = [(own.rank, index)] if isinstance(request, Train) else items
-        found = chunks(Census.of(worker.job)) if isinstance(request, Evaluate) else found
-        return self._executor.exchange(request, found, lambda _: None)
+    def _serve(self, task: Task, body: bytes, own: Own) -> Sum:
+        duty = self._ready()
+        try:
+            total = duty.serve(request := messages.as_request(task, body, duty.worker.initial), own)
+        except Diverged as error:
+            self._listener.note(str(error))
+            return Sum(failed=True)
+        if isinstance(request, Evaluate) and request.final:
+            self._record.accuracy = float(torch.div(*total.read("classes").sum(1)))
+            self._save()
+        return total
 
-    def _keep(self, task: Task, body: bytes, own: Own) -> BaseModel:
-        worker, model, accuracy = self._ready(), messages.tensors(body), task.values.get("test_accuracy")
+    def _keep(self, task: Task, body: bytes) -> BaseModel:
+        worker, model, accuracy = self._ready().worker, messages.tensors(body), task.values.get("test_accuracy")
         worker.load(worker.initial)
         messages.require_like(model, model_tensors(worker))
         if not isinstance(accuracy, float | int):
             raise Unsound("It has no accuracy")
-        scores = {"rounds": self._config.rounds, "test_accuracy": accuracy, "site_accuracy": own.accuracy}
+        scores = {"rounds": self._config.rounds, "test_accuracy": accuracy, "site_accuracy": self._record.accuracy}
         write_whole(self.folder.path / CONFIG, worker.config.to_toml().encode())
         self.folder.finish(model, summarise(worker, scores, []))
         shutil.rmtree(worker.store.notes().root, ignore_errors=True)
         return messages.Result()
 
     def _equip(self, agreement: Agreement, stack: ExitStack) -> None:
-        job, self._client = self._job(agreement), self._index(agreement)
+        job = self._job(agreement)
         if (self._record.data or job.data.fingerprint) != job.data.fingerprint:
             raise UserError("The data is not the data on which this run began. Put it back as it was.")
         config = job.config
         stack.enter_context(machine.tuned(config.engine.threads or 1, config.device))
         worker = Worker(job, self._listener.note)
         self._record.data = job.data.fingerprint
-        self._require_consent(disclosure.before_training(worker, agreement, self._plan.settings))
-        worker.store, self._worker, self.limit = self.folder.store, worker, limit_for(worker)
-        self._executor = stack.enter_context(closing(LocalExecutor(1, config.device, [])))
-        self._executor.start(worker, self._listener.note)
+        self._require_consent(disclosure.before_training(worker, agreement, self._plan.settings, self._peers))
+        worker.store, self.limit = self.folder.store, limit_for(worker)
+        executor = stack.enter_context(closing(LocalExecutor(1, config.device, [])))
+        executor.start(worker, self._listener.note)
+        self._duty = Duty(worker, executor, self._index(agreement), self.folder.path)
 
     def _job(self, agreement: Agreement) -> Job:
         index = self._index(agreement)
@@ -179,10 +196,10 @@ class Member:
             raise Unsound(f"Its run does not have {name}")
         return agreement.sites.index(name)
 
-    def _ready(self) -> Worker:
-        if not self._worker:
+    def _ready(self) -> Duty:
+        if not self._duty:
             raise Unsound("It asks for work before the sites have agreed")
-        return self._worker
+        return self._duty
 
     def _open(self, run: str) -> Record:
         path = self.folder.path / SITE
@@ -197,4 +214,7 @@ class Member:
         if (digest := hashlib.sha256(text.encode()).hexdigest()) not in self._record.consented:
             self._site.consent(text)
             self._record.consented.append(digest)
+        self._save()
+
+    def _save(self) -> None:
         write_whole(self.folder.path / SITE, self._record.model_dump_json().encode())

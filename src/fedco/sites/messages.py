@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import safetensors.torch
-import torch
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
+from fedco.engine.encoding import decode, encode
 from fedco.engine.evaluation import Evaluate, EvaluateOwn
 from fedco.engine.finishing import Question
+from fedco.engine.private import Grade
 from fedco.engine.sites import Judge
-from fedco.engine.sums import LIMIT, Sum
+from fedco.engine.sums import Sum
 from fedco.engine.training import Train
 from fedco.engine.worker import Request
 from fedco.models.weights import Weights
@@ -25,10 +25,10 @@ REQUESTS: dict[str, Any] = {
     "evaluate own": EvaluateOwn,
     "question": Question,
     "judge": Judge,
+    "grade": Grade,
 }
 _NAMED = ("shared", "given")
 """The fields of requests that hold tensors by name."""
-_NARROW = (np.int8, np.int16, np.int32)
 
 
 class Unsound(Exception):
@@ -40,13 +40,13 @@ class Strict(BaseModel):
 
 
 class Task(Strict):
-    kind: Literal["offer", "tally", "features", "deliver", "train", "evaluate", "evaluate own", "question", "judge"]
+    kind: str = Field(max_length=20)
     values: dict[str, bool | int | float | str | None] = {}
 
 
 class Result(Strict):
     record: float | None = Field(None, ge=0)
-    diverged: bool = False
+    failed: bool = False
 
 
 def pack(head: BaseModel, body: bytes | memoryview | Tensors = b"") -> bytes:
@@ -107,30 +107,15 @@ def as_request(task: Task, body: bytes, initial: Weights) -> Request:
     return kind(weights=Weights(**weights), **named, **values)
 
 
-def of_sum(total: Sum) -> bytes:
-    """Each number as its lower 32 bits and the rest, which mostly fits a byte."""
-    halves: dict[str, np.ndarray] = {}
-    for key, value in total.values.items():
-        upper, flat = np.asarray(value >> 32), total.reach[key] >> 32
-        narrow = next(kind for kind in _NARROW if flat < np.iinfo(kind).max)
-        halves |= {f"upper/{key}": upper.astype(narrow), f"lower/{key}": value.astype(np.int32)}
-    return pack(
-        Result(record=next(iter(total.records.values()), None)), {k: torch.from_numpy(v) for k, v in halves.items()}
-    )
+def of_sum(own: Sum) -> bytes:
+    if own.failed:
+        return pack(Result(failed=True))
+    return pack(Result(record=next(iter(own.records.values()), None)), encode(own))
 
 
-def as_sum(body: bytes) -> Sum:
-    found, total = tensors(body), Sum()
-    for key in {name.partition("/")[2] for name in found}:
-        upper, lower = (found.get(f"{half}/{key}") for half in ("upper", "lower"))
-        if upper is None or lower is None or upper.shape != lower.shape or lower.dtype != torch.int32:
-            raise Unsound(f"Its {key[:80]!r} is no sum")
-        if upper.dtype not in (torch.int8, torch.int16, torch.int32):
-            raise Unsound(f"Its {key[:80]!r} is no sum")
-        value = total.values[key] = upper.numpy().astype(np.int64)
-        value <<= 32
-        value |= lower.numpy().view(np.uint32)
-        total.reach[key] = max(int(value.max(initial=0)), -int(value.min(initial=0)))
-        if total.reach[key] >= LIMIT:
-            raise Unsound(f"Its {key[:80]!r} is too large")
-    return total
+def as_sum(message: bytes) -> tuple[Sum, float | None]:
+    head, body = unpack(Result, message)
+    try:
+        return Sum(failed=True) if head.failed else decode(tensors(body)), head.record
+    except ValueError as error:
+        raise Unsound(str(error)) from None

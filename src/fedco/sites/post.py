@@ -49,7 +49,6 @@ class Own(Strict):
     rank: int = Field(0, ge=0)
     counted: int = Field(0, ge=0)
     """The last round, or question, in which its result was counted."""
-    accuracy: float | None = Field(None, ge=0, le=1)
 
 
 class Answer(Strict):
@@ -81,6 +80,8 @@ class Office:
         self._federation, self._note, self._changed = federation, note, Condition()
         self._open: _Open | None = None
         self._plan, self._plan_ticket, self._closed = b"", "", False
+        self.ticket = ""
+        """Of the latest task."""
         self._counted: dict[str, str] = {}
         self._seen, self._away = set[str](), set[str]()
 
@@ -104,6 +105,7 @@ class Office:
         began = reminded = monotonic()
         with self._changed:
             self._open = asked = _Open(task, sites, accept, limit)
+            self.ticket = asked.ticket
             self._changed.notify_all()
             try:
                 while missing := (admitted := sites.keys() & self._federation.members()) - asked.sizes.keys():

@@ -26,11 +26,20 @@ from fedco.models import factory, pretrained
 from fedco.sites.agreement import Agreement
 from fedco.sites.messages import Strict, Unsound
 
-SIMULATED = ("data", "partition", "clients", "alpha", "split", "folders")
-"""Settings that say how a simulation gets its clients. Real sites have no use for them."""
+SIMULATED = ("data", "partition", "clients", "alpha", "split", "folders", "faulty")
+"""Settings that make up the clients of a simulation. Real sites have no use for them."""
 _NOT_SENT = (*SIMULATED, *PLACEMENT, "per_round", "tensorboard")
 _HASHED = r"[0-9a-f]{64}\.py:\w+"
 FIXED = {"data": AT_SITES, "partition": "natural", "workers": 1}
+
+
+class Run(Strict):
+    """What is settled when the coordinator first starts."""
+
+    name: str
+    threads: int | None = None
+    """The user's own choice. Without one, a site uses all of its cores."""
+    certificates: dict[str, str] = Field(default_factory=dict)
 
 
 class Plan(Strict):
@@ -39,18 +48,20 @@ class Plan(Strict):
     settings: dict[str, bool | int | float | str]
     """Until the agreement has its scale, only those that the user has set."""
     agreement: Agreement | None = None
+    certificates: dict[str, str] = Field(default_factory=dict)
+    """Of all sites, for a secure sum."""
 
     @classmethod
-    def of(cls, run: str, config: Config, threads: int | None, agreement: Agreement | None = None) -> "Plan":
-        """`threads` is the user's own choice. Without one, a site uses all of its cores."""
+    def of(cls, run: Run, config: Config, agreement: Agreement | None = None) -> "Plan":
         still_open = not (agreement and agreement.scale)
         settings = merge(config.model_dump(exclude_unset=still_open, exclude={*_NOT_SENT, "parts"}), config.parts)
         settings.pop("engine.threads", None)
         for key in settings.keys() & {"model", "method"}:
             names = registry.names(settings[key]) if key == "method" else [settings[key]]
             settings[key] = "+".join(hashed(name) if userfile.is_reference(name) else name for name in names)
-        settings |= {"engine.threads": threads} if threads else {}
-        return cls(run=run, release=version("fedco"), settings=settings, agreement=agreement)
+        settings |= {"engine.threads": run.threads} if run.threads else {}
+        fixed = {"run": run.name, "release": version("fedco"), "certificates": run.certificates}
+        return cls.model_validate({**fixed, "settings": settings, "agreement": agreement})
 
     def config(self, code: Sequence[str], own: Mapping[str, Any]) -> Config:
         """At a site, with its own files of `code`, and its `own` settings."""

@@ -3,13 +3,14 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -104,6 +105,34 @@ class Federation:
             if _common_name(self.certificate(name := _checked(identity.partition("~")[0]))) == identity:
                 return name
         return None
+
+
+class Peers:
+    """The sites of a secure sum, by their certificates. `own` is this party's."""
+
+    def __init__(self, own: Credentials, certificates: Mapping[str, str]) -> None:
+        """Raises ValueError unless the federation has signed each of them for its name."""
+        self.name, self._key = own.name, _private(own.key)
+        self.certificates = {name: x509.load_pem_x509_certificate(text.encode()) for name, text in certificates.items()}
+        for name, certificate in self.certificates.items():
+            with suppress(InvalidSignature, TypeError):
+                certificate.verify_directly_issued_by(own.authority)
+                if _common_name(certificate).rpartition("~")[0] == name:
+                    continue
+            raise ValueError(name)
+
+    def __len__(self) -> int:
+        return len(self.certificates)
+
+    def sign(self, statement: bytes) -> bytes:
+        return self._key.sign(statement, ec.ECDSA(hashes.SHA256()))
+
+    def signed(self, name: str, statement: bytes, signature: bytes) -> bool:
+        with suppress(InvalidSignature, KeyError):
+            if isinstance(key := self.certificates[name].public_key(), ec.EllipticCurvePublicKey):
+                key.verify(signature, statement, ec.ECDSA(hashes.SHA256()))
+                return True
+        return False
 
 
 def request(name: str, folder: Path) -> tuple[Path, x509.CertificateSigningRequest]:

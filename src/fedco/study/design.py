@@ -16,6 +16,7 @@ from fedco.engine.worker import Worker
 from fedco.errors import UserError
 from fedco.events import Listener
 from fedco.methods import registry
+from fedco.protect import combinations
 from fedco.study import tuning
 from fedco.study.grid import Grid, flatten
 from fedco.study.results import Entry, Plan, Point, spell, spell_value
@@ -83,6 +84,7 @@ def _try_out(
     plain = job.config.engine.model_copy(update={"fast": False})
     config = job.config.model_copy(update={"method": config.method, "parts": config.parts, "engine": plain})
     worker = Worker(replace(job, config=config, method=grid.methods[method]), note, trains=not grid.cluster)
+    combinations.check_counts(config, len(job.shards.rows), sum(worker.layout.sizes))
     parts = worker.method.parts
     # The plain server step is what a method has anyway.
     found: dict[str, Any] = {"parts": [part.name for part in parts if part.name != "fedavg"]}

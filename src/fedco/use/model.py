@@ -59,7 +59,8 @@ class Model:
         with unseen_draws():
             if pretrained.is_named(chosen):  # whose own weights need not be fetched
                 chosen = pretrained.build(chosen, len(self.classes), trained=False)
-            self.module, _ = factory.build(chosen, len(self.classes), example_of(shape), config.projection)
+            by_row = run.config.get("dp_unit") == "record"
+            self.module, _ = factory.build(chosen, len(self.classes), example_of(shape), config.projection, by_row)
         try:
             stored = run.state_dict()
             self.module.eval().load_state_dict(self.module.state_dict() | stored)
