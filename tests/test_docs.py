@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 from fedco.cli.main import app
 from fedco.config import Config, setting_names
 from fedco.data import sources
-from fedco.methods.registry import PARTS
+from fedco.methods.registry import PARTS, choices
+from fedco.protect import combinations
 
 ROOT = Path(__file__).parents[1]
 
@@ -32,7 +33,8 @@ def make_files():
 
 
 @pytest.mark.parametrize(
-    "page", ["configuration", "methods", "own-part", "fedco-plus", "own-model", "images", "tables", "using"]
+    "page",
+    ["configuration", "methods", "own-part", "fedco-plus", "own-model", "images", "tables", "using", "protections"],
 )
 def test_examples_run(page, tmp_path, monkeypatch, request):
     if page == "images":
@@ -68,6 +70,20 @@ def test_every_setting_and_method_has_a_row():
     for name in METHODS:
         row = re.search(rf"^\| [^|]*`{name}`[^|]*\|.*$", methods, re.M)[0]
         assert set(re.findall(r"`(\w+)`", row.split("|")[-2])) == set(PARTS[name].model_fields if name in PARTS else ())
+
+
+def test_the_table_of_combinations_is_the_codes():
+    columns, rows = ["robust", "client", "record", "secure_sum", "compress"], {}
+    for line in (ROOT / "docs/protections.md").read_text().partition("## Faulty")[0].splitlines():
+        if line.startswith("| `"):
+            names, *cells = line.strip("|").split("|")
+            rows |= dict.fromkeys(re.findall(r"`([\w-]+)`", names), [cell.strip() for cell in cells])
+    for name in {*METHODS} - {"central", "local"}:
+        refused = [any(combinations.objection(one, part.kind) for part in choices(name)) for one in columns]
+        assert rows[name] == ["no" if found else "yes" for found in refused], name
+    for name in "robust", "secure_sum", "compress":
+        clashing = [{name, one} in map(set, combinations.CLASHES) for one in columns]
+        assert [cell == "no" for cell in rows[combinations.FLAGS[name]]] == clashing
 
 
 def test_links_lead_somewhere():

@@ -120,6 +120,7 @@ def join(
     yes: bool = False,
     device: str | None = None,
     precision: str | None = None,
+    label: str | None = None,
     threads: int | None = None,
     decimal: str | None = None,
     progress: bool | Listener = True,
@@ -129,7 +130,8 @@ def join(
     It shows what it will send and asks, unless `yes`. `code` names this site's copies of the run's own model and parts.
     """
     member = extra("fedco.sites.member", "sites")
-    settings = merge({"device": device, "precision": precision, "engine.threads": threads, "table.decimal": decimal})
+    own = {"device": device, "precision": precision, "label": label}
+    settings = merge(own, {"engine.threads": threads, "table.decimal": decimal})
     check(configure(settings)[0])
     source = sources.locate(fspath(data)) if isinstance(data, str | PathLike) else data
     files = [userfile.absolute(name) for name in ([code] if isinstance(code, str) else code)]

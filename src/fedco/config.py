@@ -115,6 +115,7 @@ class Config(Settings):
     ray_address: str | None = Field(None, min_length=1)
     deadline: float | None = Field(None, gt=0, le=30 * 86400)
     quorum: int | None = Field(None, ge=1)
+    disjoint_classes: bool = False
     split: SplitSettings = SplitSettings()
     table: TableSettings = TableSettings()
     protect: ProtectSettings = ProtectSettings()

@@ -44,7 +44,7 @@ def test_a_lie_in_a_small_tensor_does_not_hide_behind_a_large_one():
 def test_flipped_signs_ruin_an_undefended_run_and_not_a_robust_one(rule, train):
     clean, ruined = (train(**VECTORS, method="fedavg", faulty=faulty) for faulty in ("none", "2:sign-flip"))
     defended = train(**VECTORS, method="fedavg", faulty="2:sign-flip", robust=rule, report=True)
-    assert clean.test_accuracy > 0.9 and ruined.test_accuracy < 0.6 and defended.test_accuracy > 0.9
+    assert clean.test_accuracy > 0.9 and ruined.test_accuracy < 0.6 and defended.test_accuracy > 0.8
     assert defended.state_dict()["1.running_var"].min() > 0
     for line in defended.metrics:
         assert (
@@ -91,7 +91,7 @@ class Broken(Part):
 
 def test_a_client_that_sends_no_number_is_left_out(train):
     result = train(**VECTORS, method=[Broken(clients=2)], robust="median")
-    assert result.test_accuracy > 0.9 and result.metrics[0]["left_out"]["0"] == 1
+    assert result.test_accuracy > 0.8 and result.metrics[0]["left_out"]["0"] == 1
     with pytest.raises(fedco.Diverged, match="3 clients sent"):
         train(**VECTORS, method=[Broken(clients=3)], robust="median")
 

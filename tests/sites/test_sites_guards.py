@@ -11,7 +11,7 @@ import pytest
 import support
 import torch
 from nvflare.fuel.f3.message import Message
-from site_support import Network, finished, in_thread
+from site_support import Network, finished, in_thread, write_hospitals
 
 import fedco
 from fedco.config import Config
@@ -19,8 +19,11 @@ from fedco.engine.census import Census
 from fedco.engine.evaluation import Evaluate
 from fedco.engine.sums import LIMIT, Sum
 from fedco.engine.training import Train
+from fedco.events import Listener
 from fedco.models.weights import Weights
 from fedco.sites import link, messages, post, results, trust
+from fedco.sites.agreement import Agreement, Column, Offer, on_names
+from fedco.sites.holding import Holding
 from fedco.sites.messages import Task, Unsound, unpack
 from fedco.sites.terms import Plan, Run, hashed
 
@@ -267,3 +270,25 @@ def test_keys_and_certificates_are_never_overwritten_or_mixed_up(network, tmp_pa
         with pytest.raises(fedco.UserError, match=message):
             mistake()
     assert {file.name for file in made.federation.folder.rglob("*.key")} == {"authority.key", "coordinator.key"}
+
+
+def test_a_site_counts_no_values_of_a_column_that_it_offered_as_numbers(tmp_path):
+    holding = Holding(write_hospitals(tmp_path)["bern"], Config(), Listener())
+    for name in "age", "patient_id":
+        column = Column(name=name, holds="categories", categories=["50", "P00001"])
+        probe = Agreement(sites=["bern"], names=holding.offer.model_copy(update={"columns": [column]}))
+        with pytest.raises(fedco.UserError, match=f"uses the column '{name}'"):
+            holding.tally(probe, Config(), 0)
+
+
+def test_classes_that_are_named_in_two_ways_stop_the_run():
+    def agree(*lists, **settings):
+        offers = {str(site): Offer(kind="arrays", classes=own, shape=[2]) for site, own in enumerate(lists)}
+        notes = []
+        return on_names(offers, Config(**settings), notes.append).names.classes, notes
+
+    with pytest.raises(fedco.UserError, match="'0', '1', and others only 'no', 'yes'"):
+        agree(["0", "1"], ["no", "yes"], ["0", "1"], ["no", "yes"])
+    assert agree(["0", "1"], ["2", "3"], disjoint_classes=True)[0] == ["0", "1", "2", "3"]
+    classes, notes = agree(["ill", "well"], ["Ill", "well"], ["ill", "well"], ["sick", "well"])
+    assert classes == ["ill", "sick", "well"] and "alone has the class 'sick'" in notes[0]

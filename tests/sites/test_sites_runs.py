@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import support
 from PIL import Image
-from site_support import HOSPITALS, by_owner, finished, write_hospitals
-from support import METHODS, Heard, awkward_clients, model_bytes
+from site_support import HOSPITALS, by_owner, finished, in_thread, write_hospitals
+from support import METHODS, Heard, awkward_clients, model_bytes, wait_until
 
 import fedco
 
@@ -108,8 +108,13 @@ def test_a_finished_run_takes_more_rounds_and_no_other_change(network, train):
     real, _ = made.run(by_owner(data), rounds=2, **settings)
     with pytest.raises(fedco.UserError, match=r"began with lr = 0\.01"):
         finished(made.serve(lr=0.5))
-    sites = [made.join(name, own) for name, own in by_owner(data).items()]
-    longer = fedco.resume(real.folder, rounds=4, progress=False)
+    resumed, own = in_thread(fedco.resume, real.folder, rounds=4, progress=False), by_owner(data)
+    with pytest.raises(fedco.UserError, match="not the folder with which this site joined"):
+        finished(made.join("2", own["2"], out=made.folder / "elsewhere"))
+    with pytest.raises(fedco.UserError, match="not the data on which this run began"):
+        finished(made.join("2", own["2"] | {"x_train": own["2"]["x_train"][::-1]}))
+    sites = [made.join(name, rows) for name, rows in own.items()]
+    longer = finished(resumed)[0]
     expected = model_bytes(train(data=data, partition="natural", rounds=4, **settings))
     assert {model_bytes(one) for one in (longer, *finished(*sites))} == {expected}
     with pytest.raises(fedco.UserError, match="simulate it with --data"):
@@ -125,10 +130,15 @@ def test_a_finished_run_takes_more_rounds_and_no_other_change(network, train):
 )
 def test_columns_that_do_not_match_are_named(change, message, network, tmp_path):
     files, made = write_hospitals(tmp_path), network(["bern", "graz"])
+    heard = Heard()
     files["graz"].write_text(files["graz"].read_text().replace(*change))
-    served, sites = made.serve(label="label"), [made.join(name, files[name]) for name in made.certificates]
+    served, sites = (
+        made.serve(label="label"),
+        [made.join(name, files[name], progress=heard) for name in made.certificates],
+    )
     with pytest.raises(fedco.UserError, match=message):
         finished(served)
+    wait_until(lambda: any(message in note for note in heard.notes), 5)
     finished(made.serve(label="label", rounds=1, table={"drop": "unit,chol,cholesterol"}), *sites)
 
 

@@ -78,7 +78,7 @@ def serve(
     train.conclude(api.serve(config, federation=federation, listen=listen, out=out, **settings))
 
 
-@run_flags("device", "precision")
+@run_flags("label", "device", "precision")
 def join(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The coordinator's. The port defaults to 7243")],
     certificate: Annotated[Path, typer.Option(metavar="NAME.crt", help="From `fedco federation admit`")],

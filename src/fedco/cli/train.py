@@ -43,4 +43,5 @@ def conclude(result: "Result") -> None:
 
     if sites := result.summary.get("sites"):
         print(as_text(sites_table(sites)), end="\n\n")
-    print(f"Test accuracy {result.test_accuracy:.2%}. The results are in {result.folder}")
+    some = f", on the {rows:,} rows of the sites that were there" if (rows := result.summary.get("test_rows")) else ""
+    print(f"Test accuracy {result.test_accuracy:.2%}{some}. The results are in {result.folder}")

@@ -1,5 +1,6 @@
 """What sites say of their data before training, and the one description of it that the coordinator makes of that."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Annotated, Any, Literal, Self
@@ -147,7 +148,7 @@ def on_names(offers: Mapping[str, Offer], config: Config, note: Callable[[str], 
         raise UserError(
             f"{sites[0]} has {_samples(first)}, and {other} has {_samples(offers[other])}. Make them alike."
         )
-    agreed = {"classes": _classes(offers, note), "columns": _columns(offers, note)}
+    agreed = {"classes": _classes(offers, config, note), "columns": _columns(offers, note)}
     return Agreement(sites=list(sites), names=first.model_copy(update=agreed))
 
 
@@ -218,16 +219,24 @@ def _samples(offer: Offer) -> str:
     return "a table" if offer.kind == "table" else f"samples of {by(offer.shape)} in {offer.dtype}"
 
 
-def _classes(offers: Mapping[str, Offer], note: Callable[[str], None]) -> list[str]:
+def _classes(offers: Mapping[str, Offer], config: Config, note: Callable[[str], None]) -> list[str]:
     lists = [offer.classes for offer in offers.values()]
     spelt = iter(labels.unified([name for own in lists for name in own]))
     lists = [[next(spelt) for _ in own] for own in lists]
     classes = lists[0] if all(own == lists[0] for own in lists) else labels.ordered(n for own in lists for n in own)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise UserError(f"The sites have the classes {listed(classes)}. They need from 2 to {MAX_CLASSES:,}.")
-    for site, own in zip(offers, lists, strict=True):
-        if len(lists) > 1 and sum(not set(own).isdisjoint(other) for other in lists) == 1:
-            note(f"No other site has a class of {site}'s: {listed(own)}. Does it name them in its own way?")
+    groups: list[set[str]] = []
+    for own in map(set, lists):
+        groups = [group for group in groups if not group & own] + [own.union(*(one for one in groups if one & own))]
+    if len(apart := [labels.ordered(group) for group in groups if len(group) > 1]) > 1 and not config.disjoint_classes:
+        raise UserError(
+            f"Some sites have the classes {listed(apart[0])}, and others only {listed(apart[1])}. "
+            "Name them alike, or if they really differ add --set disjoint_classes=true."
+        )
+    holders = Counter(name for own in lists for name in {*own})
+    if len(lists) > 1 and (lone := [name for name in classes if holders[name] == 1]):
+        note(f"One site alone has the class {listed(lone)}. Is it spelt otherwise at the others?")
     return list(classes)
 
 

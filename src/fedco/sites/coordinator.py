@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +77,7 @@ def serve(
     if "method" in config.model_fields_set:
         combinations.check_parts(config, [choice.kind for choice in registry.choices(config.method)])
     office = Office(members, listener.note)
-    with link.listening(listen, members.credentials, office.answer), closing(office):
+    with link.listening(listen, members.credentials, office.answer), office:
         listener.note(f"Listening on {listen} for {listed(sites, 20)}.")
         coordinator = _Coordinator(office, members, config, listener)
         place = {"federation": members.folder, "listen": listen}

@@ -13,7 +13,6 @@ from fedco.data import columns
 from fedco.data.raw import by, listed
 from fedco.engine.sums import Sum
 from fedco.engine.worker import Worker
-from fedco.models import pretrained
 from fedco.protect import scaling
 from fedco.sites.agreement import Agreement, Offer
 from fedco.sites.trust import Peers, fingerprint
@@ -26,7 +25,8 @@ _UNPROTECTED = "No row is sent. A model's change can still reveal much of the ro
 
 
 def before_agreeing(offer: Offer, config: Config, peers: Peers | None) -> str:
-    lines = [f"its classes, {listed(offer.classes, MOST)}"]
+    column = f" from the column {config.label!r}" if config.label else ""
+    lines = [f"its classes{column}, {listed(offer.classes, MOST)}"]
     if offer.kind != "table":
         lines.append(f"the shape of a sample, {by(offer.shape)}")
     lines += [f"the values {listed(one.categories, MOST)} of {one.name!r}" for one in offer.of("categories")]
@@ -39,16 +39,11 @@ def before_agreeing(offer: Offer, config: Config, peers: Peers | None) -> str:
     else:
         lines.append(
             "how many training rows it has of each class"
-            + " and of each value that any site names" * bool(offer.of("categories"))
+            + " and of each value that the coordinator names" * bool(offer.of("categories"))
         )
         lines.append(f"the count, mean and variance of {numbers}")
         lines += ["the mean and variance of each of the frozen model's features"] * config.freeze
-    fetched = [f"It will download the weights of {config.model}, unless it has them."] * pretrained.is_named(
-        config.model
-    )
-    return "\n".join(
-        [*_sent("To agree on the data, this site will send:", lines), *_protections(config, peers), *fetched]
-    )
+    return "\n".join([*_sent("To agree on the data, this site will send:", lines), *_protections(config, peers)])
 
 
 def before_training(worker: Worker, agreement: Agreement, settings: Mapping[str, object], peers: Peers | None) -> str:

@@ -7,6 +7,7 @@ from fedco.engine import outgoing
 from fedco.engine.census import Census
 from fedco.engine.evaluation import EvaluateOwn
 from fedco.engine.finishing import Question
+from fedco.engine.sites import Judge
 from fedco.engine.sums import Sum
 from fedco.engine.training import Train
 from fedco.engine.worker import Advance, Request, Worker
@@ -74,7 +75,8 @@ class SitesExecutor:
             else:
                 total.merge(own)
 
-        sizes = self._office.ask(task, sites, accept, quorum, self._deadline, self._limit)
+        rounds = config.rounds if config.alone and isinstance(request, Judge) else 1  # which it trains at one go
+        sizes = self._office.ask(task, sites, accept, quorum, rounds * self._deadline, self._limit)
         total.facts = {"bytes_down": len(task) * len(sizes), "bytes_up": sum(sizes.values())}
         return total, sorted(sizes, key=lambda site: site not in failed)
 

@@ -10,7 +10,6 @@ from fedco.config import Config
 from fedco.data import columns, labels, samples, screening, sheets, sources
 from fedco.data.assemble import assemble
 from fedco.data.dataset import Data, Split
-from fedco.data.raw import listed
 from fedco.engine import suiting
 from fedco.engine.job import validation_split
 from fedco.errors import UserError
@@ -79,7 +78,7 @@ class Holding:
         """The training rows, the test rows, and their digest."""
         data = self._read(agreement.names)
         if self._cells:
-            self._require_offered(column.name for column in agreement.encodings)
+            self._require_offered((column.name, column.categories is not None) for column in agreement.encodings)
             data = assemble(self._cells.encoded(agreement.columns()))[0]
         train, test = (_renamed(rows, data.classes, agreement.names.classes, index) for rows in (data.train, data.test))
         return train, test, data.fingerprint
@@ -87,7 +86,7 @@ class Holding:
     def _read(self, names: Offer) -> Data:
         """With samples of the agreed shape."""
         if self._cells:
-            self._require_offered(column.name for column in names.columns)
+            self._require_offered((column.name, column.holds == "categories") for column in names.columns)
         elif names.form and not self._has(names):
             self._data = sources.load(self._source, self._listener, self._reading._replace(form=names.form))
         if not self._has(names):
@@ -98,11 +97,12 @@ class Holding:
         x = self._data.train.x
         return names.kind == "table" if self._cells else (list(x.shape[1:]), x.dtype) == (names.shape, names.dtype)
 
-    def _require_offered(self, names: Iterable[str]) -> None:
-        """The coordinator cannot ask for a column that the site withholds."""
-        offered = {sheets.key(column.name) for column in self.offer.columns if column.holds != "withheld"}
-        if others := [name for name in names if sheets.key(name) not in offered]:
-            raise UserError(f"The run uses the column {listed(others)}, which this site's data lacks or withholds.")
+    def _require_offered(self, asked: Iterable[tuple[str, bool]]) -> None:
+        """Of columns, each with whether it is to hold categories. Counts of a number's values would give them away."""
+        offered = {sheets.key(column.name): column.holds for column in self.offer.columns}
+        for name, categories in asked:
+            if offered.get(sheets.key(name)) not in ("nothing", "categories" if categories else "numbers"):
+                raise UserError(f"The run uses the column {name!r}, which this site lacks, withholds or has otherwise.")
 
 
 def _renamed(rows: Split, own: Sequence[str], agreed: Sequence[str], index: int) -> Split:

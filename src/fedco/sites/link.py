@@ -80,6 +80,7 @@ class Line:
         return bytes(reply.payload)
 
     def close(self) -> None:
+        self._hang_up()
         _stop(self.cell)
 
     def _dial(self) -> None:
@@ -98,8 +99,9 @@ class Line:
             raise Unreachable("It answers, but takes no connection")
 
     def _hang_up(self) -> None:
-        for connection in list(self.cell.communicator.conn_manager.sfm_conns.values()):
-            connection.conn.close()
+        """At once. To close a WebSocket would wait for an answer that a cut link never brings."""
+        for link in [one.conn for one in list(self.cell.communicator.conn_manager.sfm_conns.values())]:
+            link.aio_context.loop.call_soon_threadsafe(link.websocket._writer.transport.abort)
         self._up.clear()
 
     def _lost(self, _: object) -> None:

@@ -24,6 +24,7 @@ from fedco.engine.worker import Worker
 from fedco.errors import Diverged, UserError
 from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
+from fedco.models import pretrained
 from fedco.protect.budget import Ledger
 from fedco.records import CONFIG, SITE, Result, read_json, write_whole
 from fedco.sites import disclosure, masking, messages, summable, terms
@@ -54,6 +55,8 @@ class Record(BaseModel):
     run: str
     consented: list[str] = []
     """Digests of the texts that the operator has agreed to."""
+    rows: tuple[int, int] | None = None
+    """Training and test rows, when the sites agreed."""
     data: str | None = None
     accuracy: float | None = None
     """On its own test rows, at the last final test that it took part in."""
@@ -80,8 +83,14 @@ def join(address: str, site: Site, listener: Listener) -> Result:
                     return Result.read(member.folder.path)
                 if not courier.send(envelope.ticket, result):
                     listener.note("That came too late, and is not counted.")
-        except Unsound as fault:
+        except (Unsound, UserError) as fault:
+            courier.leave()
+            if isinstance(fault, UserError):
+                raise
             raise UserError(f"This site refuses the coordinator's message. {fault}.") from None
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note("The same command goes on from here.")
+            raise
 
 
 class Member:
@@ -94,11 +103,15 @@ class Member:
         threads = {"engine.threads": plan.settings.get("engine.threads") or machine.cores()}
         self._config: Config = plan.config(site.code, threads | dict(site.settings))
         run = hashlib.sha256(plan.run.encode()).hexdigest()[:8]
-        self.folder = RunFolder(site.out or Path("runs", f"{site.credentials.name}-{run}"))
+        self.folder = RunFolder(
+            site.out or site.credentials.certificate.parent / "runs" / f"{site.credentials.name}-{run}"
+        )
         same = earlier is not None and earlier._plan.run == plan.run
         self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
         stack.enter_context(self.folder.locked())
         self._record = self._open(run)
+        if pretrained.is_named(self._config.model):
+            self._require_consent(f"This site will download the weights of {self._config.model}, unless it has them.")
         self._duty: Duty | None = None
         try:
             self._peers = Peers(site.credentials, plan.certificates) if self._config.secure_sum else None
@@ -141,6 +154,8 @@ class Member:
         if not agreement or kind != "tally":
             raise Unsound(f"It asks for {kind!r} out of turn")
         tally = self._holding.tally(agreement, config, self._index(agreement))
+        self._record.rows = tally.rows, tally.test_rows
+        self._save()
         if config.private != "record":
             return tally
         ledger = Ledger.read(self.folder.path)
@@ -173,8 +188,12 @@ class Member:
         return messages.Result()
 
     def _equip(self, agreement: Agreement, stack: ExitStack) -> None:
+        if not self._record.rows:
+            folder = self.folder.path
+            raise UserError(f"{folder} is not the folder with which this site joined the run. Give that as --out.")
         job = self._job(agreement)
-        if (self._record.data or job.data.fingerprint) != job.data.fingerprint:
+        rows, digest = (len(job.shards.rows), len(job.data.test.y)), job.data.fingerprint
+        if (rows, digest) != (self._record.rows, self._record.data or digest):
             raise UserError("The data is not the data on which this run began. Put it back as it was.")
         config = job.config
         stack.enter_context(machine.tuned(config.engine.threads or 1, config.device))
@@ -208,7 +227,7 @@ class Member:
             raise UserError(f"{self.folder.path} holds this site's part in another run. Give another --out.")
         if not record:
             self.folder.refuse_if_used()
-        return record.model_copy(update={"run": run}) if record else Record(run=run)
+        return record if record and record.run == run else Record(run=run, consented=record.consented if record else [])
 
     def _require_consent(self, text: str) -> None:
         if (digest := hashlib.sha256(text.encode()).hexdigest()) not in self._record.consented:

@@ -6,17 +6,18 @@ A result counts only under the ticket of the task that is open, so a late one ca
 import hashlib
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from threading import Condition
 from time import monotonic, sleep
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
 from fedco.data.raw import listed
 from fedco.engine.worker import Worker
-from fedco.errors import RunError, UserError
+from fedco.errors import FedcoError, RunError, UserError
 from fedco.methods.discriminant import MOST_FEATURES
 from fedco.sites.link import Line, Unreachable
 from fedco.sites.messages import Strict, Unsound, pack, unpack
@@ -37,7 +38,7 @@ def limit_for(worker: Worker) -> int:
 
 
 class Call(Strict):
-    verb: Literal["next", "get", "put"]
+    verb: Literal["next", "get", "put", "leave"]
     ticket: str = Field("", max_length=64)
     offset: int = Field(0, ge=0)
     size: int = Field(0, ge=0)
@@ -80,8 +81,8 @@ class Office:
         self._federation, self._note, self._changed = federation, note, Condition()
         self._open: _Open | None = None
         self._plan, self._plan_ticket, self._closed = b"", "", False
-        self.ticket = ""
-        """Of the latest task."""
+        self._reason = self.ticket = ""
+        """The ticket is that of the latest task."""
         self._counted: dict[str, str] = {}
         self._seen, self._away = set[str](), set[str]()
 
@@ -125,10 +126,15 @@ class Office:
             raise RunError(f"{listed(sites)} had to answer, and no such site is admitted any more.")
         return asked.sizes
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        """Sites that are waiting hear why the run has stopped."""
         with self._changed:
-            self._closed = True
+            self._closed, self._reason = True, str(error).partition("\n")[0] if isinstance(error, FedcoError) else ""
             self._changed.notify_all()
+        sleep(0.5 * bool(self._reason))
 
     def answer(self, identity: str, message: bytes) -> bytes:
         if not (site := self._federation.member(identity)):
@@ -140,6 +146,9 @@ class Office:
             self._away.discard(site)
             try:
                 call, piece = unpack(Call, message)
+                if call.verb == "leave":
+                    self._note(f"{site} has stopped with an error, which its operator can see.")
+                    return pack(Answer(status="ok"))
                 if call.verb == "put":
                     return pack(self._put(site, call, piece))
                 return self._get(site, call) if call.verb == "get" else self._next(site)
@@ -155,7 +164,7 @@ class Office:
     def _next(self, site: str) -> bytes:
         self._changed.wait_for(lambda: self._closed or self._due(site), POLL)
         if not (asked := self._due(site)) or site not in self._federation.members():
-            return pack(Answer(status="wait"))
+            return pack(Answer(status="wait", reason=self._reason[:1000]))
         facts = {"ticket": asked.ticket, "size": len(asked.task), "plan": self._plan_ticket, "own": asked.sites[site]}
         return pack(Answer.model_validate({"status": "ok", **facts}), asked.task[:PIECE])
 
@@ -192,8 +201,15 @@ class Courier:
     def next(self) -> tuple[Answer, bytes]:
         """A task's envelope, and its first piece."""
         while (found := self._call(Call(verb="next")))[0].status != "ok":
-            pass
+            if reason := found[0].reason:
+                self._note(f"The coordinator has stopped. {reason}")
+                sleep(1)
         return found
+
+    def leave(self) -> None:
+        """It says nothing of why, since an error may quote the data."""
+        with suppress(Unreachable, UserError):
+            self._line.call(pack(Call(verb="leave")))
 
     def fetch(self, ticket: str, limit: int, start: bytes = b"", size: int | None = None) -> bytes | None:
         """None if its task is over."""

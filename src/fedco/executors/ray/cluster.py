@@ -83,6 +83,8 @@ def _join(ray: Any, address: str, stack: ExitStack) -> None:
             with socket.create_connection((place.hostname, place.port or 0), timeout=10) as probe:
                 if probe.getpeername()[0] in ("127.0.0.1", "::1"):
                     stack.enter_context(_loopback())
+        if not extra("ray._private.services", "ray").find_node_ids():  # without which Ray aborts the process
+            raise ConnectionError("This machine is no node of it. `ray start --address ... --num-cpus 0` makes it one")
         stack.enter_context(_environment(**QUIET))
         stack.callback(ray.shutdown)
         ray.init(address, **_silent())
