@@ -77,7 +77,7 @@ def test_the_table_of_combinations_is_the_codes():
     for line in (ROOT / "docs/protections.md").read_text().partition("## Faulty")[0].splitlines():
         if line.startswith("| `"):
             names, *cells = line.strip("|").split("|")
-            rows |= dict.fromkeys(re.findall(r"`([\w-]+)`", names), [cell.strip() for cell in cells])
+            rows |= {name: [cell.strip() for cell in cells] for name in re.findall(r"`([\w-]+)`", names)}
     for name in {*METHODS} - {"central", "local"}:
         refused = [any(combinations.objection(one, part.kind) for part in choices(name)) for one in columns]
         assert rows[name] == ["no" if found else "yes" for found in refused], name

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fedco.callbacks import Callback, tensorboard
-from fedco.config import AT_SITES, FROM_PYTHON, PLACEMENT, Config, merge
+from fedco.config import AT_SITES, FROM_PYTHON, PLACEMENT, Config, merge, setting_names
 from fedco.data.raw import by, listed
 from fedco.engine import machine
 from fedco.engine.census import Census
@@ -76,7 +76,7 @@ def conduct(
             with _explained(folder.path, worker.config):
                 worker.store = folder.store
                 executor.start(worker, listener.note)
-                if job.config.private and not (folder.path / CHECKPOINT).exists():
+                if job.config.private and not ((folder.path / CHECKPOINT).exists() or Ledger.read(folder.path).rounds):
                     Ledger(scale=job.scale).write(folder.path)
                 server = folder.open(worker.config, census.describe(), worker.initial, _identity(worker))
                 for line in _introduce(worker, census, folder.path, server.round):
@@ -104,7 +104,9 @@ def _identity(worker: Worker) -> dict[str, Any]:
     }
     if worker.config.private:  # the noise was chosen for them
         contents["rounds"] = worker.config.rounds
-    return contents | merge(worker.config.model_dump(mode="json", exclude={*RESUMABLE, "parts"}), parts)
+    # A setting that was there and is now unset has changed too.
+    unset = dict.fromkeys(name for name in setting_names(Config) if name not in RESUMABLE)
+    return unset | contents | merge(worker.config.model_dump(mode="json", exclude={*RESUMABLE, "parts"}), parts)
 
 
 def _introduce(worker: Worker, census: Census, folder: Path, done: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Differential privacy: the accounting, the noise, the sensitivity, and what is released."""
 
 import json
+import re
 from math import sqrt
 
 import numpy as np
@@ -128,7 +129,7 @@ def test_an_extreme_record_moves_a_steps_sum_by_no_more_than_twice_the_clip(valu
 
     def total():
         return torch.cat(
-            [one.flatten() for one in gradients.clipped_sum(lambda: nn.functional.cross_entropy(model(x), y), 0.7)]
+            [one.flatten() for one in gradients.clipped_sum(lambda: nn.functional.cross_entropy(model(x), y), 8, 0.7)]
         )
 
     torch.testing.assert_close(total(), expected, atol=1e-4, rtol=0)
@@ -205,8 +206,18 @@ def test_a_round_that_is_cut_off_has_been_paid_for(stop, tmp_path, monkeypatch):
     assert result.summary["privacy"]["epsilon"] <= 5
     with pytest.raises(fedco.UserError, match="began with rounds = 4"):
         fedco.resume(tmp_path, data=settings["data"], rounds=9, **QUIET)
-    (tmp_path / "privacy.json").unlink()
     (tmp_path / "summary.json").unlink()
+    config, before = (tmp_path / "config.toml").read_text(), budget.Ledger.read(tmp_path)
+    (tmp_path / "config.toml").write_text(re.sub(r"dp_.*\n", "", config))
+    with pytest.raises(fedco.UserError, match="began with dp_"):
+        fedco.resume(tmp_path, data=settings["data"], **QUIET)
+    (tmp_path / "config.toml").write_text(config)
+    (tmp_path / "checkpoint.safetensors").rename(tmp_path / "away")
+    with pytest.raises(fedco.UserError, match="has lost its"):
+        fedco.resume(tmp_path, data=settings["data"], **QUIET)
+    (tmp_path / "away").rename(tmp_path / "checkpoint.safetensors")
+    assert budget.Ledger.read(tmp_path) == before
+    (tmp_path / "privacy.json").unlink()
     with pytest.raises(fedco.UserError, match="nobody knows"):
         fedco.resume(tmp_path, data=settings["data"], **QUIET)
 
@@ -241,6 +252,14 @@ class Mixing(nn.Linear):
         return super().forward(x - x.mean(0))
 
 
+class Folding(nn.Sequential):
+    def __init__(self, classes):
+        super().__init__(nn.Linear(2, classes))
+
+    def forward(self, x):
+        return super().forward(x.reshape(-1, 2)).view(len(x), 3, -1).mean(1)
+
+
 class Unsaid(Part):
     def penalty(self, batch, client):
         return batch.logits.mean()
@@ -255,6 +274,9 @@ RECORDS = {"dp_epsilon": 8, "dp_unit": "record"}
         *((RECORDS | {"method": name}, f"{name} does not go with") for name in ("lasa", "aca", "fedlc", "polish")),
         (RECORDS | {"method": [Unsaid]}, "unsaid does not go with --dp-unit record"),
         (RECORDS | {"model": Mixing}, "no row affects another"),
+        (RECORDS | {"model": Folding}, "as its first dimension"),
+        (clients(9, 9) | {"dp_epsilon": 1, "validation": 0.1}, "validation rows are private"),
+        ({"robust": "median", "compress": "top-k"}, "zeros in the middle"),
         (RECORDS | {"dp_delta": 0.01}, "given away"),
         ({"dp_epsilon": 200, "method": "fedproc"}, "neither clipped nor accounted for"),
         ({"dp_epsilon": 200, "method": "fedco-plus"}, "neither clipped nor accounted for"),
@@ -277,3 +299,34 @@ def test_what_does_not_combine_is_refused_before_training(settings, message, tra
     with pytest.raises(fedco.UserError, match=message):
         train(**{"data": make_vectors(2000), "model": normed, **settings})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_wild_update_is_clipped_in_every_group():
+    clipping = Clipping(torch.arange(3), torch.arange(3, 6), weighs=True)
+    changes = {
+        "parameters": torch.full((9,), 1e9).double(),
+        "statistics": torch.tensor([1e9] * 4 + [-5.0] * 2).double(),
+    }
+    message, bounds = clipping.message(changes, torch.ones(6), 1, torch.tensor([0.5, 2])), clipping.bounds([0.5, 2])
+    assert {key: float(value.norm()) for key, value in message.items()} == pytest.approx(bounds)
+
+
+@pytest.mark.parametrize("unit", ["client", "record"])
+def test_sampling_is_by_chance_and_follows_no_seed(unit, train):
+    seen = []
+
+    class Watch(Part):
+        per_record = True
+
+        def penalty(self, batch, client):
+            seen.extend((client.round, client.index, row) for row in batch.rows.tolist())
+
+    settings = clients(40, 1) | {"per_round": 10} if unit == "client" else clients(1, 40) | {"batch_size": 10}
+    runs = []
+    for _ in range(2):
+        train(**settings, method=[Watch], dp_epsilon=5, dp_unit=unit, rounds=20)
+        runs.append(sorted(seen))
+        seen.clear()
+    counts = np.bincount([round for round, *_ in runs[0]], minlength=21)[1:]
+    assert runs[0] != runs[1] and counts.std() > 1
+    assert counts.mean() == pytest.approx(10 if unit == "client" else 40, rel=0.35)

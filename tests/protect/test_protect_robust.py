@@ -100,7 +100,11 @@ def test_a_client_that_sends_no_number_is_left_out(train):
 def test_every_method_takes_a_rule_with_compression(method, train, monkeypatch):
     monkeypatch.setattr(compress, "LEAST", 100)
     rule = RULES[len(method) % 3]
-    more = {"robust": rule, "tolerate": int(rule != "multi-krum"), "compress": "top-k"}
+    more = {
+        "robust": rule,
+        "tolerate": int(rule != "multi-krum"),
+        "compress": "top-k" if rule == "multi-krum" else "int8",
+    }
     after = train(**awkward_clients(), model=Awkward, method=method, **more).state_dict()
     assert all(value.isfinite().all() for name, value in after.items() if name != "floor")
     assert all((value > 0).all() for name, value in after.items() if name.endswith("running_var"))
@@ -147,3 +151,25 @@ def test_uploads_shrink_and_a_resumed_run_has_the_same_bytes(train):
     begun = train(**same | {"rounds": 1}, compress="top-k")
     resumed = fedco.resume(begun.folder, data=same["data"], rounds=3, progress=False, report=False)
     assert model_bytes(resumed) == model_bytes(top)
+
+
+def test_attackers_that_honest_outliers_shield_are_pulled_in():
+    torch.manual_seed(0)
+    stacks = {"parameters": torch.randn(10, 100), "steps": 1 + torch.randn(10, 1) / 1e6}
+    stacks["parameters"][:2] *= 1000
+    stacks["steps"][8:] = 5
+    verdict = robust.combine("multi-krum", 2, stacks, torch.ones(10).double(), ())
+    assert verdict.discarded[8:].all() and verdict.values["parameters"].norm() < 10 * robust.REACH
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_fednova_with_equal_steps_is_fedavg_under_a_rule_too(rule, train):
+    same = owned([np.arange(size) % 3 for size in (900, 20, 20, 20, 20)]) | {"batch_size": 1000, "robust": rule}
+    nova, plain = (train(**same, model="linear", method=name).state_dict() for name in ("fednova", "fedavg"))
+    torch.testing.assert_close(nova, plain)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_class_that_few_clients_hold_keeps_its_statistics(rule, train, unguarded):
+    few = owned([[label] * 30 for label in (0, 1, 2, 3) * 3])
+    assert train(**few, model=normed, method="discriminant", robust=rule).summary["class_accuracy"].count(0) == 0

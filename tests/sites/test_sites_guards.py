@@ -191,7 +191,7 @@ def test_a_result_of_the_wrong_shape_is_refused(changes, message):
     def check(own):
         worker = SimpleNamespace(config=Config())
         results.check_shapes(request, 0, results.shapes_of(own), {"sent own": (2,)}, census, worker)
-        results.check_values(request, own)
+        results.check_values(request, own, 1)
 
     check(update())
     with pytest.raises(Unsound, match=message):

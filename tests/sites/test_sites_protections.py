@@ -113,7 +113,7 @@ def test_a_coordinator_cannot_call_a_site_gone_to_some_and_there_to_others(parti
     roster = {name: party.keys for name, party in parties.items()}
     boxes = {name: party.share(roster) for name, party in parties.items()}
     for name, party in parties.items():
-        assert party.mask({sender: boxes[sender][name] for sender in boxes}, np.zeros(9, np.uint64)).all()
+        assert party.mask({sender: boxes[sender][name] for sender in boxes}, np.zeros(9, np.uint64), "shapes").all()
     signed = {name: parties[name].confirm("abcde" if name in "abe" else "abcd") for name in parties}
     with pytest.raises(Breach, match="too few"):
         parties["c"].reveal({name: signed[name] for name in "cd"})
@@ -122,6 +122,28 @@ def test_a_coordinator_cannot_call_a_site_gone_to_some_and_there_to_others(parti
     assert len(parties["a"].reveal({name: signed[name] for name in "abe"})["e"]) == secure.SEED
     with pytest.raises(Breach, match="out of turn"):
         parties["a"].reveal({name: signed[name] for name in "abe"})
+
+
+def test_sites_that_were_given_different_layouts_reveal_nothing(parties):
+    roster = {name: party.keys for name, party in parties.items()}
+    boxes = {name: party.share(roster) for name, party in parties.items()}
+    for name, party in parties.items():
+        party.mask({sender: boxes[sender][name] for sender in boxes}, np.zeros(9, np.uint64), str(name == "a"))
+    signed = {name: party.confirm("abcde") for name, party in parties.items()}
+    with pytest.raises(Breach, match="and shapes"):
+        parties["a"].reveal(signed)
+
+
+def test_a_site_that_sends_nonsense_is_one_of_the_faulty(network, data, monkeypatch):
+    do = Member.do
+
+    def garbled(member, task, *rest):
+        message = do(member, task, *rest)
+        return message[:-9] if (member._site.credentials.name, task.kind) == ("3", "train") else message
+
+    monkeypatch.setattr(Member, "do", garbled)
+    real, _ = network(NAMES).run(by_owner(data), robust="multi-krum", **SETTINGS)
+    assert [line["left_out"] for line in real.metrics] == [{"3": 1}] * 2
 
 
 def test_a_rule_with_compression_gives_the_simulations_bytes_and_traffic(network, data, train):
@@ -133,7 +155,7 @@ def test_a_rule_with_compression_gives_the_simulations_bytes_and_traffic(network
 
 
 @pytest.mark.parametrize(("unit", "secure_sum"), [("record", False), ("record", True), ("client", True)])
-def test_private_sites_send_no_exact_figure(unit, secure_sum, network, tmp_path):
+def test_private_sites_finish_and_send_only_what_is_accounted_for(unit, secure_sum, network, tmp_path):
     files = write_hospitals(tmp_path)
     settings = {"label": "label", "dp_epsilon": 500, "dp_unit": unit, "rounds": 3, "secure_sum": secure_sum}
     real, sites = network(HOSPITALS).run(files, **settings)

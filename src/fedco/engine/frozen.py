@@ -61,7 +61,8 @@ def features(data: Data, config: Config, device: str, listener: Listener) -> Dat
         return replace(data, train=train, test=test, mean=mean, std=std, side=None), []
 
     with machine.tuned(machine.cores(), device):
-        return cache.Shelf(f"features-{data.fingerprint}", None).data([config.model, data.side], make)[0]
+        variant = config.model, data.side, data.mean, data.std
+        return cache.Shelf(f"features-{data.fingerprint}", None).data(variant, make)[0]
 
 
 def scale(features: samples.Moments) -> samples.Scale:

@@ -20,6 +20,8 @@ from fedco.protect import combinations, robust
 from fedco.protect.budget import Ledger
 from fedco.protect.clipping import CLIPS
 
+_ASIDE = ("counters", "loss", "weight")
+
 
 class Robust:
     """Gives, in place of a sum, what the sum would be if every client had sent what a typical one did."""
@@ -41,11 +43,14 @@ class Robust:
             raise RunError(f"{len(total.singles)} clients are too few for {self._config.robust}.")
         sizes = self._sizes[[*singles]]
         weights = torch.stack([own.read("weight") for own in singles.values()]) if training else sizes
-        shapes.pop("weight", None)
         # What is not a change of the model grows with a client's rows, and is compared for each row.
         stacks = {key: _stack(singles, key, shape, None if key in MODEL else sizes) for key, shape in shapes.items()}
-        verdict = robust.combine(self._config.robust, tolerate - len(unsound), stacks, weights, ("counters", "loss"))
-        weight = float(robust.bounded(weights).sum()) * bool(verdict.shares.any())
+        rule, left, rows = self._config.robust, tolerate - len(unsound), float(self._sizes[[*total.singles]].sum())
+        # Number by number, the median of a class's statistics would be those of the clients that lack it.
+        whole = {key: stacks.pop(key) for key in [*stacks] if rule != "multi-krum" and key not in (*MODEL, *_ASIDE)}
+        verdict = robust.combine(rule, left, stacks, weights, _ASIDE)
+        verdict.values.update(robust.combine("multi-krum", left, whole, weights, ()).values)
+        weight = float(verdict.values.pop("weight", 0)) * rows * bool(verdict.shares.any())
         if isinstance(request, Train):
             change, old = verdict.values["statistics"], request.weights.statistics[self._variances]
             change[self._variances] *= old + change[self._variances] > 0

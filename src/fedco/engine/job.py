@@ -120,6 +120,10 @@ def plan(
         owned = config.partition == "natural"
         data = with_feature_skew(data, parts, strength, owned, stream(config.seed, Purpose.FEATURES))
     if config.private:
+        if config.partition == "natural" and len(validation) and data.test.owner is None:
+            raise UserError(
+                "The clients' validation rows are private, and the test rows public. Leave out --validation."
+            )
         scale = rescaling.estimated(data, parts, config) if scale is None else scale
         data = rescaling.rescaled(data, scale)
     data = suiting.for_model(data, config)

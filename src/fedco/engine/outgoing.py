@@ -34,8 +34,7 @@ def update(
     """Returns the weight that it reports. `changes` are not yet weighted, and `old` are the broadcast statistics."""
     config, fault = worker.config, faults.fault_of(worker.config, client.index)
     rng = stream(config.seed, Purpose.FAULTS, client.round, client.index)
-    honest = {key: others.pop(key) for key in ("loss", "rows") if key in others}
-    counters = changes.pop("counters")
+    loss, counters = others.pop("loss"), changes.pop("counters")
     changes, others = (faults.distorted(fault, tensors, rng) for tensors in (changes, others))
     weight = faults.weight(fault, client.weight)
     if config.private == "client":
@@ -44,7 +43,7 @@ def update(
         # A robust rule weighs for itself.
         factor = weight if config.robust == "none" else 1
         numbers = {key: value * factor for key, value in (changes | {"counters": counters}).items()}
-        numbers |= others | honest | {"weight": torch.tensor(weight, dtype=torch.float64)}
+        numbers |= others | {"loss": loss, "weight": torch.tensor(weight, dtype=torch.float64)}
     if config.private == "record":  # the noise covers the trained parameters, and what follows from those
         del numbers["loss"]
         numbers |= {key: torch.zeros_like(numbers[key]) for key in ("statistics", "counters")}

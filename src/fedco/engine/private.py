@@ -68,7 +68,9 @@ def train_records(worker: Worker, client: Client, plan: Budget, rng: np.random.G
     for _ in range(plan.steps):
         drawn = chance.poisson(client.size, plan.rate)
         pieces: Sequence[np.ndarray] = np.split(drawn, range(gradients.most_rows, len(drawn), gradients.most_rows))
-        sums = [gradients.clipped_sum(partial(loss, some), config.protect.clip) for some in pieces if len(some)]
+        sums = [
+            gradients.clipped_sum(partial(loss, some), len(some), config.protect.clip) for some in pieces if len(some)
+        ]
         gradients.release(sums, plan.noise * config.protect.clip, plan.rate * client.size)
         optimizer.step(worker.method.corrections(client))
         yield round(plan.rate * client.size)

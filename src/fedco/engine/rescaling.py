@@ -35,12 +35,14 @@ def rescaled(data: Data, scale: Scale) -> Data:
     def refilled(split: Split) -> Split:
         """An unknown input holds its mean, which was that of all rows."""
         x = np.array(split.x)
-        for start, column in zip(_starts(data), columns, strict=True):
+        for start, column, before in zip(_starts(data), columns, data.columns, strict=True):
             own = x[:, start : start + len(column["mean"])]
             if "categories" in column:
                 own[own != 1] = 0
             elif column["flagged"]:
                 own[own[:, 1] > 0, 0] = column["mean"][0]
+            elif split is data.test:  # which may have gaps where the training rows have none
+                own[own == np.float32(before["mean"][0])] = column["mean"][0]
         return replace(split, x=x)
 
     mean, std = of_columns(columns)

@@ -20,9 +20,9 @@ from fedco.engine.measures import MOST_CLASSES
 from fedco.engine.store import as_tensors
 from fedco.engine.summary import model_tensors, summarise
 from fedco.engine.sums import Sum, traffic
-from fedco.engine.training import ROWS, SENT, Train
+from fedco.engine.training import SENT, Train
 from fedco.engine.worker import Executor, Worker
-from fedco.errors import Diverged
+from fedco.errors import Diverged, UserError
 from fedco.events import Listener
 from fedco.methods.context import Server, Total
 from fedco.models.weights import Weights
@@ -46,7 +46,9 @@ class Federation:
         self.executor = self.privacy or executor
 
     def run(self, server: Server, callbacks: Sequence[Callback] = ()) -> None:
-        if self.privacy and (lost := self.privacy.ledger.rounds - server.round) > 0:
+        if self.privacy and (lost := self.privacy.ledger.rounds - server.round):
+            if lost < 0:
+                raise UserError(f"{self.folder.path} has more rounds than its ledger, so its ε is not known.")
             self.rounds -= lost
             self.listener.note(f"Rounds that were interrupted have spent their ε, so the run has {self.rounds} in all.")
         self.listener.begin("Training", self._work_left(server.round))
@@ -117,8 +119,8 @@ class Federation:
 
     def _figures(self, request: Train, total: Sum, asked: list[int], count: int) -> dict[str, Any]:
         clients, found = total.facts.get("clients", asked), dict[str, Any]()
-        rows = round(float(total.read("rows")) * ROWS) if "rows" in total.values else int(self.sizes[clients].sum())
-        if self.config.private != "client":
+        rows = int(self.sizes[clients].sum())
+        if self.config.private != "client" and not self.config.secure_sum:
             found["train_samples"] = rows * self.config.epochs
         if "loss" in total.values:
             found["train_loss"] = float(total.read("loss", rows / request.samples))

@@ -101,10 +101,7 @@ class Train:
             "statistics": (end.statistics, start.statistics, 1.0),
             "counters": (end.counters - start.counters, torch.zeros_like(end.counters), 1.0),
         }
-        figures = {"loss": loss * client.size / self.samples} | (
-            {"rows": client.size / ROWS} if config.secure_sum else {}
-        )
-        others = {key: torch.tensor(value, dtype=torch.float64) for key, value in figures.items()}
+        others = {"loss": torch.tensor(loss * client.size / self.samples, dtype=torch.float64)}
         others |= {SENT + key: torch.as_tensor(value) for key, value in method.send(client).items()}
         if outgoing.alters(config, client.index):
             plain = {key: outgoing.difference(*pair) * factor for key, (*pair, factor) in changes.items()}
@@ -120,8 +117,6 @@ class Train:
 
 
 MODEL = Weights._fields
-ROWS = 2**20
-"""Rows are summed in this unit, which keeps their sum in range."""
 SENT = "sent "
 """Marks the keys of a sum that belong to the method's parts."""
 

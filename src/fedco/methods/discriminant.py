@@ -52,7 +52,7 @@ class Discriminant(Part):
             survey.note(f"{self.name} is skipped: the last layer is frozen, tied, or over {MOST_FEATURES:,} features.")
             return weights
         total = survey.ask("moments", weights)
-        if "sums" not in total:
+        if "sums" not in total or not total["counts"].any():
             survey.note(f"{self.name} is skipped: no client has {LEAST} samples of one class.")
             return weights
         if hidden := int((total["counts"] == 0).sum()):

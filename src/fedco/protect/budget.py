@@ -49,7 +49,10 @@ class Budget:
         return _noise_of(self)
 
     def spent(self, rounds: int) -> float:
-        return float(_accounting().rdp.RdpAccountant().compose(self.event(self.noise, rounds)).get_epsilon(self.delta))
+        # Rényi divergences add up, and the accountant takes a tenth of a second over each new one.
+        none, one = (_accounted(self, count) for count in (0, 1))
+        divergences = none.rdp + rounds * (one.rdp - none.rdp) if rounds else none.rdp
+        return float(_accounting().rdp.compute_epsilon(one.orders, divergences, self.delta)[0])
 
     def event(self, noise: float, rounds: int) -> Any:
         library = _accounting()
@@ -82,6 +85,11 @@ class Ledger(BaseModel):
 
     def write(self, folder: Path) -> None:
         write_whole(folder / PRIVACY, self.model_dump_json().encode())
+
+
+@cache
+def _accounted(budget: Budget, rounds: int) -> Any:
+    return _accounting().rdp.RdpAccountant().compose(budget.event(budget.noise, rounds))
 
 
 @cache

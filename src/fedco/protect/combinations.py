@@ -42,6 +42,10 @@ def check_settings(config: Config) -> None:
     for (first, second), reason in CLASHES.items():
         if {first, second} <= on:
             raise UserError(f"{FLAGS[first]} does not go with {FLAGS[second]}: {reason}.")
+    if config.compress == "top-k" and config.robust in ("median", "trimmed-mean"):
+        raise UserError(
+            f"top-k does not go with {config.robust}, which would find zeros in the middle. Use multi-krum."
+        )
     if not config.private and (config.dp_delta or config.dp_unit):
         raise UserError("--dp-delta and --dp-unit give no privacy without --dp-epsilon. Add it.")
     if config.tolerate is not None and "robust" not in on:

@@ -27,17 +27,21 @@ class RowGradients:
         try:
             self._hooks = opacus.GradSampleModule(model, strict=False)
             with torch.enable_grad(), global_generators(np.random.default_rng(0), example.device.type):
-                self.clipped_sum(lambda: model.train()(example).mean(), 1)
+                self.clipped_sum(lambda: model.train()(example).mean(), len(example), 1)
+        except UserError:
+            raise
         except Exception as error:
             raise UserError(f"Opacus cannot take this model's gradients row by row. {describe(error)}") from error
 
-    def clipped_sum(self, mean_loss: Callable[[], Tensor], clip: float) -> list[Tensor]:
-        """For each trained tensor. No row's gradient, over all of them, is longer than `clip`."""
+    def clipped_sum(self, mean_loss: Callable[[], Tensor], count: int, clip: float) -> list[Tensor]:
+        """Of `count` rows, for each trained tensor. No row's gradient, over all of them, is longer than `clip`."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")  # of the first layer, whose input has no gradient
             mean_loss().backward()
         each = [getattr(parameter, "grad_sample", None) for parameter in self._trained]
         self._hooks.zero_grad(set_to_none=True)
+        if any(rows is not None and len(rows) != count for rows in each):
+            raise UserError("--dp-unit record needs each layer to get the batch's rows as its first dimension.")
         lengths = torch.stack([rows.reshape(len(rows), -1).norm(dim=1) for rows in each if rows is not None]).norm(
             dim=0
         )

@@ -12,6 +12,8 @@ from torch import Tensor
 
 BOUND = 3
 """No weight counts for more than this many times the median weight of its round."""
+REACH = 10
+"""Under multi-krum, a tensor that lies further out than so many times the median client's is pulled in to that."""
 _CHUNK = 1 << 22
 
 
@@ -45,12 +47,17 @@ def combine(rule: str, tolerate: int, stacks: Mapping[str, Tensor], weights: Ten
         extreme = _extremes(max(judged, key=Tensor.numel), tolerate) if judged else torch.zeros(count)
         return Verdict(values, torch.full((count,), 1 / count, dtype=torch.float64), extreme)
     # Each tensor has an equal say, or a lie in a small one would hide behind the spread of a large one.
-    scores = sum((_relative(_krum(stack, tolerate)) for stack in judged), torch.zeros(count, dtype=torch.float64))
-    discarded = torch.zeros(count).index_fill(0, scores.argsort(stable=True)[count - tolerate :], 1)
+    scores = {key: _krum(stack, tolerate) for key, stack in stacks.items() if key not in aside}
+    relative = [own / own.median() for own in scores.values() if own.median() > 0]
+    worst = sum(relative, torch.zeros(count, dtype=torch.float64)).argsort(stable=True)[count - tolerate :]
+    discarded = torch.zeros(count).index_fill(0, worst, 1)
     shares = bounded(weights) * (1 - discarded)
     shares = shares / shares.sum() if shares.any() else shares
-    for key in stacks.keys() - aside:
-        values[key] = torch.cat([shares @ piece.double() for piece in _pieces(stacks[key])])
+    for key, own in scores.items():
+        # Honest clients that stand out in one tensor may have taken the places of those that lie in another.
+        pulled = shares * (REACH * (own.median() / own).sqrt()).nan_to_num(1).clamp(max=1)
+        pulled[own.argmin()] += shares.sum() - pulled.sum()
+        values[key] = torch.cat([pulled @ piece.double() for piece in _pieces(stacks[key])])
     return Verdict(values, shares, discarded)
 
 
@@ -72,11 +79,7 @@ def _krum(stack: Tensor, tolerate: int) -> Tensor:
         (piece.double() @ piece.double().T for piece in _pieces(stack)), torch.zeros((), dtype=torch.float64)
     )
     squares = (products.diagonal()[:, None] + products.diagonal() - 2 * products).clamp(min=0)
-    return squares.sort(1).values[:, 1 : len(stack) - tolerate - 1].sum(1)
-
-
-def _relative(scores: Tensor) -> Tensor:
-    return scores / scores.median().clamp(min=1e-20)
+    return squares.sort(1).values[:, 1 : max(2, len(stack) - tolerate - 1)].sum(1)
 
 
 def _pieces(stack: Tensor) -> tuple[Tensor, ...]:

@@ -50,10 +50,10 @@ def keys_statement(session: bytes, name: str, channel: bytes, mask: bytes) -> by
     return _statement("keys", session.hex(), name, channel.hex(), mask.hex())
 
 
-def survivors_statement(session: bytes, roster: Mapping[str, Keys], survivors: Collection[str]) -> bytes:
-    return _statement(
-        "survivors", session.hex(), sorted((n, k.mask.hex()) for n, k in roster.items()), sorted(survivors)
-    )
+def survivors_statement(session: bytes, roster: Mapping[str, Keys], survivors: Collection[str], layout: str) -> bytes:
+    """With the `layout` of the vectors, or each site's numbers could be steered to a place of their own."""
+    keys = sorted((name, own.mask.hex()) for name, own in roster.items())
+    return _statement("survivors", session.hex(), keys, sorted(survivors), layout)
 
 
 class Party:
@@ -82,9 +82,10 @@ class Party:
         shares = {name: first + second for name, (_, first), (_, second) in zip(sorted(roster), own, pair, strict=True)}
         return {name: self._cipher(self._name, name).encrypt(_NONCE, shares[name], None) for name in roster}
 
-    def mask(self, boxes: Mapping[str, bytes], vector: np.ndarray) -> np.ndarray:
+    def mask(self, boxes: Mapping[str, bytes], vector: np.ndarray, layout: str) -> np.ndarray:
         """`boxes` are those for this site, by sender. `vector` is uint64, and is masked in place."""
         self._begin("mask", boxes, self._roster, len(self._roster))
+        self._layout = layout
         try:
             self._shares = {n: self._cipher(n, self._name).decrypt(_NONCE, box, None) for n, box in boxes.items()}
         except InvalidTag:
@@ -97,14 +98,14 @@ class Party:
     def confirm(self, survivors: Collection[str]) -> bytes:
         self._begin("confirm", {*survivors}, self._shares, len(self._roster))
         self._survivors = {*survivors}
-        return self._sign(survivors_statement(self._session, self._roster, self._survivors))
+        self._statement = survivors_statement(self._session, self._roster, self._survivors, self._layout)
+        return self._sign(self._statement)
 
     def reveal(self, confirmations: Mapping[str, bytes]) -> dict[str, bytes]:
         """Only once most sites have signed the same survivors, so that no site is called gone to some alone."""
         self._begin("reveal", confirmations, self._survivors, len(self._roster))
-        statement = survivors_statement(self._session, self._roster, self._survivors)
-        if not all(self._signed(name, statement, signature) for name, signature in confirmations.items()):
-            raise Breach("The sites were not told of the same survivors")
+        if not all(self._signed(name, self._statement, signature) for name, signature in confirmations.items()):
+            raise Breach("The sites were not told of the same survivors and shapes")
         return {name: both[:SEED] if name in self._survivors else both[SEED:] for name, both in self._shares.items()}
 
     def _begin(self, step: str, sites: Collection[str], earlier: Collection[str], roster: int) -> None:

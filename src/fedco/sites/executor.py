@@ -59,13 +59,22 @@ class SitesExecutor:
         """With the sites that are in the sum, and first any at which it has failed."""
         config, task, total, failed = self._worker.config, messages.of_request(request), Sum(), set()
 
+        def read(site: str, message: bytes) -> tuple[Sum, float | None]:
+            try:
+                own, record = messages.as_sum(message)
+                if not own.failed:
+                    self._check(request, site, results.shapes_of(own), results.shapes_of(total))
+                results.check_values(request, own, len(sites))
+            except Unsound:
+                if config.robust == "none" or not isinstance(request, Train | Question):
+                    raise
+                return Sum(failed=True), None  # one of those that the rule allows for
+            return own, record
+
         def accept(site: str, message: bytes) -> None:
-            client, (own, record) = self._clients[site], messages.as_sum(message)
+            client, (own, record) = self._clients[site], read(site, message)
             if own.failed:
                 failed.add(site)
-            else:
-                self._check(request, site, results.shapes_of(own), results.shapes_of(total))
-                results.check_values(request, own)
             if isinstance(request, EvaluateOwn) and record is not None:
                 total.records[client] = min(record, 1)
             if isinstance(request, Train) and not (own.failed or config.private):
@@ -86,7 +95,7 @@ class SitesExecutor:
         task = messages.of_request(request)
         total, present = gathering.collect(task, sites, lambda site, shapes: self._check(request, site, shapes, {}))
         try:
-            results.check_values(request, total)
+            results.check_values(request, total, 1)
         except Unsound as fault:
             raise RunError(f"A secure sum is refused, and no one site can be named for it. {fault}.") from None
         total.facts = dict(gathering.traffic)

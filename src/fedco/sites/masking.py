@@ -1,6 +1,7 @@
 """A secure sum between real sites: the messages of its five steps, at a site and at the coordinator."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
@@ -41,9 +42,9 @@ class Step(Strict):
     )
 
 
-def session(ticket: str, task: bytes) -> bytes:
-    """Sites sign it, so a sum fails unless all were given the same task and the same model."""
-    return hashlib.sha256(ticket.encode() + hashlib.sha256(task).digest()).digest()
+def session(ticket: str, plan: str, task: bytes) -> bytes:
+    """Sites sign it, so a sum fails unless all were given the same plan, the same task and the same model."""
+    return hashlib.sha256(f"{ticket} {plan} {hashlib.sha256(task).hexdigest()}".encode()).digest()
 
 
 class Masker:
@@ -70,7 +71,8 @@ class Masker:
                 return pack(Step(boxes={name: party.share(given.roster)}))
             if kind == "mask":
                 boxes = {sender: own.get(name, b"") for sender, own in given.boxes.items()}
-                return pack(Step(), party.mask(boxes, self._vector(given.shapes, limit)).data.cast("B"))
+                masked = party.mask(boxes, self._vector(given.shapes, limit), _layout(given.shapes))
+                return pack(Step(), masked.data.cast("B"))
             if kind == "confirm":
                 return pack(Step(signatures={name: party.confirm(given.survivors)}))
             return pack(Step(shares=party.reveal(given.signatures)))
@@ -114,7 +116,7 @@ class Gathering:
         shapes: Shapes = {}
 
         def advertised(site: str, step: Step, _: bytes) -> None:
-            own = session(self.office.ticket, task)
+            own = session(self.office.ticket, self.office.plan_ticket, task)
             if not step.keys or not self.peers.signed(
                 site, secure.keys_statement(own, site, *step.keys[:2]), step.keys[2]
             ):
@@ -133,7 +135,7 @@ class Gathering:
         roster = {site: step.keys for site, step in first.items() if step.keys}
         if len(roster) < (least := secure.threshold(len(roster))):
             raise RunError(f"{len(roster)} sites are too few for a secure sum.")
-        own, total = session(self.office.ticket, task), np.zeros(1 + _size(shapes), np.uint64)
+        own, total = session(self.office.ticket, self.office.plan_ticket, task), np.zeros(1 + _size(shapes), np.uint64)
 
         def shared(site: str, step: Step, _: bytes) -> None:
             _require(step.boxes.keys() == {site} and step.boxes[site].keys() == roster.keys())
@@ -143,7 +145,7 @@ class Gathering:
             np.add(total, np.frombuffer(body, "<u8"), out=total)
 
         def confirmed(site: str, step: Step, _: bytes) -> None:
-            statement = secure.survivors_statement(own, roster, survivors)
+            statement = secure.survivors_statement(own, roster, survivors, _layout(shapes))
             _require(self.peers.signed(site, statement, step.signatures.get(site, b"")))
 
         boxes = {site: step.boxes[site] for site, step in self._step("share", roster, shared, roster=roster).items()}
@@ -198,6 +200,10 @@ def _as_sum(vector: np.ndarray, shapes: Shapes) -> Sum:
     except OverflowError:
         raise RunError("A secure sum came out wrong, so some site did not keep to the protocol.") from None
     return total
+
+
+def _layout(shapes: Shapes) -> str:
+    return json.dumps(shapes, sort_keys=True)
 
 
 def _size(shapes: Shapes) -> int:

@@ -26,7 +26,7 @@ from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
 from fedco.models import pretrained
 from fedco.protect.budget import Ledger
-from fedco.records import CONFIG, SITE, Result, read_json, write_whole
+from fedco.records import CONFIG, PRIVACY, SITE, Result, read_json, write_whole
 from fedco.sites import disclosure, masking, messages, summable, terms
 from fedco.sites.agreement import Agreement, Spread, Tally
 from fedco.sites.duty import Duty
@@ -58,6 +58,8 @@ class Record(BaseModel):
     rows: tuple[int, int] | None = None
     """Training and test rows, when the sites agreed."""
     data: str | None = None
+    promised: dict[str, Any] = {}
+    """The settings on which its privacy rests."""
     accuracy: float | None = None
     """On its own test rows, at the last final test that it took part in."""
 
@@ -77,7 +79,7 @@ def join(address: str, site: Site, listener: Listener) -> Result:
                 if (found := courier.fetch(envelope.ticket, member.limit, start, envelope.size)) is None:
                     continue
                 task, body = unpack(Task, found)
-                result = member.do(task, body, envelope.own, masking.session(envelope.ticket, found))
+                result = member.do(task, body, envelope.own, masking.session(envelope.ticket, envelope.plan, found))
                 if task.kind == "deliver":  # the coordinator may end before its receipt is on its way
                     courier.send(envelope.ticket, result, patience=3)
                     return Result.read(member.folder.path)
@@ -110,6 +112,9 @@ class Member:
         self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
         stack.enter_context(self.folder.locked())
         self._record = self._open(run)
+        if changed := [key for key, was in self._record.promised.items() if getattr(self._config, key) != was]:
+            raise Unsound(f"It changes {changed[0]}, on which this site's privacy rests")
+        self._last: tuple[bytes, Sum] | None = None
         if pretrained.is_named(self._config.model):
             self._require_consent(f"This site will download the weights of {self._config.model}, unless it has them.")
         self._duty: Duty | None = None
@@ -154,6 +159,7 @@ class Member:
         if not agreement or kind != "tally":
             raise Unsound(f"It asks for {kind!r} out of turn")
         tally = self._holding.tally(agreement, config, self._index(agreement))
+        self._promise("dp_epsilon", "dp_delta", "dp_unit", "validation", "seed", "label", "group")
         self._record.rows = tally.rows, tally.test_rows
         self._save()
         if config.private != "record":
@@ -164,7 +170,9 @@ class Member:
         return tally.model_copy(update={"histograms": ledger.scale})
 
     def _serve(self, task: Task, body: bytes, own: Own) -> Sum:
-        duty = self._ready()
+        duty, asked = self._ready(), hashlib.sha256(pack(task, body) + pack(own)).digest() if self._masker else b""
+        if self._last and self._last[0] == asked and self._masker:  # a secure sum that begins again costs no more ε
+            return self._last[1]
         try:
             total = duty.serve(request := messages.as_request(task, body, duty.worker.initial), own)
         except Diverged as error:
@@ -173,6 +181,7 @@ class Member:
         if isinstance(request, Evaluate) and request.final:
             self._record.accuracy = float(torch.div(*total.read("classes").sum(1)))
             self._save()
+        self._last = asked, total
         return total
 
     def _keep(self, task: Task, body: bytes) -> BaseModel:
@@ -199,6 +208,7 @@ class Member:
         stack.enter_context(machine.tuned(config.engine.threads or 1, config.device))
         worker = Worker(job, self._listener.note)
         self._record.data = job.data.fingerprint
+        self._promise("rounds", "epochs", "batch_size")
         self._require_consent(disclosure.before_training(worker, agreement, self._plan.settings, self._peers))
         worker.store, self.limit = self.folder.store, limit_for(worker)
         executor = stack.enter_context(closing(LocalExecutor(1, config.device, [])))
@@ -225,15 +235,23 @@ class Member:
         record = Record.model_validate(read_json(path)) if path.exists() else None
         if record and record.run != run and record.data:
             raise UserError(f"{self.folder.path} holds this site's part in another run. Give another --out.")
+        if record and record.run == run:
+            return record
         if not record:
             self.folder.refuse_if_used()
-        return record if record and record.run == run else Record(run=run, consented=record.consented if record else [])
+        (self.folder.path / PRIVACY).unlink(missing_ok=True)  # of a run that ended before it trained
+        return Record(run=run)
 
     def _require_consent(self, text: str) -> None:
         if (digest := hashlib.sha256(text.encode()).hexdigest()) not in self._record.consented:
             self._site.consent(text)
             self._record.consented.append(digest)
         self._save()
+
+    def _promise(self, *keys: str) -> None:
+        """Under privacy, these settings are final from here on."""
+        if self._config.private:
+            self._record.promised |= {key: getattr(self._config, key) for key in keys}
 
     def _save(self) -> None:
         write_whole(self.folder.path / SITE, self._record.model_dump_json().encode())

@@ -80,7 +80,7 @@ class Office:
     def __init__(self, federation: Federation, note: Callable[[str], None]) -> None:
         self._federation, self._note, self._changed = federation, note, Condition()
         self._open: _Open | None = None
-        self._plan, self._plan_ticket, self._closed = b"", "", False
+        self._plan, self.plan_ticket, self._closed = b"", "", False
         self._reason = self.ticket = ""
         """The ticket is that of the latest task."""
         self._counted: dict[str, str] = {}
@@ -88,7 +88,7 @@ class Office:
 
     def publish(self, plan: bytes) -> None:
         with self._changed:
-            self._plan, self._plan_ticket = plan, hashlib.sha256(plan).hexdigest()
+            self._plan, self.plan_ticket = plan, hashlib.sha256(plan).hexdigest()
 
     def ask(
         self,
@@ -165,12 +165,12 @@ class Office:
         self._changed.wait_for(lambda: self._closed or self._due(site), POLL)
         if not (asked := self._due(site)) or site not in self._federation.members():
             return pack(Answer(status="wait", reason=self._reason[:1000]))
-        facts = {"ticket": asked.ticket, "size": len(asked.task), "plan": self._plan_ticket, "own": asked.sites[site]}
+        facts = {"ticket": asked.ticket, "size": len(asked.task), "plan": self.plan_ticket, "own": asked.sites[site]}
         return pack(Answer.model_validate({"status": "ok", **facts}), asked.task[:PIECE])
 
     def _get(self, site: str, call: Call) -> bytes:
         asked = self._due(site)
-        if not asked or not (whole := {asked.ticket: asked.task, self._plan_ticket: self._plan}.get(call.ticket)):
+        if not asked or not (whole := {asked.ticket: asked.task, self.plan_ticket: self._plan}.get(call.ticket)):
             return pack(Answer(status="closed"))
         return pack(Answer(status="ok", size=len(whole)), whole[call.offset : call.offset + PIECE])
 

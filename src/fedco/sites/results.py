@@ -8,7 +8,7 @@ from fedco.engine.finishing import ANSWER, Question
 from fedco.engine.measures import BINS
 from fedco.engine.private import Grade
 from fedco.engine.sites import Judge
-from fedco.engine.sums import Sum
+from fedco.engine.sums import LIMIT, Sum
 from fedco.engine.training import SENT, Train
 from fedco.engine.worker import Request, Worker
 from fedco.sites.messages import Unsound
@@ -31,9 +31,14 @@ def check_shapes(request: Request, client: int, found: Shapes, earlier: Shapes, 
             raise Unsound(f"Its {key[:80]!r} has the shape {shape}, where {wanted or 'none'} is expected")
 
 
-def check_values(request: Request, result: Sum) -> None:
+def check_values(request: Request, result: Sum, sites: int) -> None:
+    """Of one among so many `sites`, none of which may fill the sum's range with its counts."""
+    if not isinstance(request, Train | Question) and (
+        result.failed or sites * max(result.reach.values(), default=0) >= LIMIT
+    ):
+        raise Unsound("Its counts are too large")
     for key, value in result.values.items():
-        if (key in ("weight", "rows") or isinstance(request, Evaluate | Judge)) and value.min() < 0:
+        if (key == "weight" or isinstance(request, Evaluate | Judge)) and value.min() < 0:
             raise Unsound(f"Its {key} is below zero")
         if key in ("classes", "owners", "validation") and ((value[0] > value[1]).any() or not value[1].any()):
             raise Unsound(f"Its {key} has more right answers than rows, or no rows")
@@ -46,7 +51,7 @@ def _shapes(request: Request, client: int, census: Census, worker: Worker) -> tu
         return {}, worker.clipping.shapes(len(request.weights.parameters)), None
     if isinstance(request, Train):
         model = {name: tuple(vector.shape) for name, vector in request.weights._asdict().items()}
-        return model | dict.fromkeys(["weight"] + ["loss"] * (not config.private), ()), {"rows": ()}, SENT
+        return model | dict.fromkeys(["weight"] + ["loss"] * (not config.private), ()), {}, SENT
     if isinstance(request, Question):
         return {}, {}, ANSWER
     if isinstance(request, Grade):
