@@ -22,7 +22,8 @@ from fedco.engine.training import Train
 from fedco.events import Listener
 from fedco.models.weights import Weights
 from fedco.sites import link, messages, post, results, trust
-from fedco.sites.agreement import Agreement, Column, Offer, on_names
+from fedco.sites.agreeing import on_names
+from fedco.sites.agreement import Agreement, Column, Offer
 from fedco.sites.holding import Holding
 from fedco.sites.messages import Task, Unsound, unpack
 from fedco.sites.terms import Plan, Run, hashed

@@ -55,12 +55,7 @@ class Robust:
             change, old = verdict.values["statistics"], request.weights.statistics[self._variances]
             change[self._variances] *= old + change[self._variances] > 0
             total.add("weight", weight)
-            total.records = dict.fromkeys(unsound, 0.0) | dict(
-                zip(singles, (weight * verdict.shares).tolist(), strict=True)
-            )
-            dropped = dict.fromkeys(unsound, 1.0) | dict(zip(singles, verdict.discarded.tolist(), strict=True))
-            total.facts["left_out"] = {str(one): round(share, 3) for one, share in sorted(dropped.items()) if share}
-        rows = float(self._sizes[[*total.singles]].sum())
+            _report(total, [*singles], unsound, weight, verdict)
         try:
             for key, value in verdict.values.items():
                 total.add(key, value.view(shapes[key]), factor=weight if key in MODEL else rows)
@@ -68,6 +63,12 @@ class Robust:
             raise Diverged(f"Training diverged: the clients' {error} became too large.") from None
         total.singles = {}
         return total
+
+
+def _report(total: Sum, sound: list[int], unsound: list[int], weight: float, verdict: robust.Verdict) -> None:
+    total.records = dict.fromkeys(unsound, 0.0) | dict(zip(sound, (weight * verdict.shares).tolist(), strict=True))
+    dropped = dict.fromkeys(unsound, 1.0) | dict(zip(sound, verdict.discarded.tolist(), strict=True))
+    total.facts["left_out"] = {str(one): round(share, 3) for one, share in sorted(dropped.items()) if share}
 
 
 def _sound(singles: dict[int, Sum]) -> tuple[dict[int, Sum], dict[str, tuple[int, ...]]]:
@@ -116,9 +117,8 @@ class Private:
         changes = clipping.mean_changes(released, request.weights.statistics, expected)
         self.ledger.clips = clipping.next_clips(released["within"], clips, noise, expected)
         self.save()
-        for key, value in (
-            changes | {"counters": torch.zeros_like(request.weights.counters), "weight": torch.ones(())}
-        ).items():
+        changes |= {"counters": torch.zeros_like(request.weights.counters), "weight": torch.ones(())}
+        for key, value in changes.items():
             total.add(key, value)
         return total
 
@@ -142,8 +142,10 @@ class Private:
     def report(self) -> dict[str, Any]:
         """All that a second accountant needs."""
         budget = self.budget
-        facts = {"unit": self._worker.config.private, "epsilon": self.spent(), "delta": budget.delta}
-        return facts | {
+        return {
+            "unit": self._worker.config.private,
+            "epsilon": self.spent(),
+            "delta": budget.delta,
             "noise": budget.noise,
             "rate": budget.rate,
             "steps": budget.steps * self.ledger.rounds,

@@ -21,8 +21,7 @@ from fedco.methods import registry
 from fedco.protect import combinations
 from fedco.records import CONFIG, FEDERATION, MODEL, Result, read_json, write_whole
 from fedco.runner import conduct
-from fedco.sites import agreement as agree
-from fedco.sites import link, summable, terms
+from fedco.sites import agreeing, link, summable, terms
 from fedco.sites.agreement import Agreement, Offer, Spread, Tally
 from fedco.sites.executor import DEADLINE, SitesExecutor
 from fedco.sites.masking import Gathering
@@ -119,9 +118,9 @@ class _Coordinator:
         run = Run(name=secrets.token_hex(16), threads=config.engine.threads, certificates=secured)
         self._listener.begin("Agreeing with the sites", 0)
         self._office.publish(pack(Plan.of(run, config)))
-        named = agree.on_names(self._ask("offer", Offer, sites, lambda _: None), config, note)
+        named = agreeing.on_names(self._ask("offer", Offer, sites, lambda _: None), config, note)
         tallies = self._pool(run, "tally", Tally, named, lambda tally: tally.require(named.names, config))
-        agreement = agree.on_scale(named, tallies, config, note)
+        agreement = agreeing.on_scale(named, tallies, config, note)
         for line in columns.kinds(agreement.columns()):
             note(line)
         bare = [tally.model_copy(update={"spreads": [], "categories": [], "histograms": []}) for tally in tallies]
@@ -131,8 +130,8 @@ class _Coordinator:
             scale = data.mean, data.std  # which under privacy are constants
             if not config.private:
                 spreads = self._pool(run, "features", Spread, agreement, lambda one: one.require(len(data.mean)))
-                scale = frozen.scale(agree.pooled(spreads))
-            record.agreement = agreement.model_copy(update={"features": agree.scale_of(*scale)})
+                scale = frozen.scale(agreeing.pooled(spreads))
+            record.agreement = agreement.model_copy(update={"features": agreeing.scale_of(*scale)})
         return record
 
     def train(self, record: Record, out: Path | None, fresh: bool, on_round: Callback | None) -> Result:
@@ -140,7 +139,7 @@ class _Coordinator:
             record.write(worker.store.root.parent)
             self._office.publish(pack(Plan.of(record.run, worker.config, record.agreement)))
 
-        census = agree.census_of(record.agreement, record.tallies, self._config)
+        census = agreeing.census_of(record.agreement, record.tallies, self._config)
         executor = SitesExecutor(self._office, census, self._peers(record.run), begin)
         return conduct(self._job(record), census, executor, out, self._listener, fresh, on_round)
 

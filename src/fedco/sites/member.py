@@ -16,7 +16,6 @@ from fedco.config import Config
 from fedco.data import samples
 from fedco.engine import machine
 from fedco.engine.evaluation import Evaluate
-from fedco.engine.folder import RunFolder
 from fedco.engine.job import Job
 from fedco.engine.summary import model_tensors, summarise
 from fedco.engine.sums import Sum
@@ -26,10 +25,11 @@ from fedco.events import Listener
 from fedco.executors.local import LocalExecutor
 from fedco.models import pretrained
 from fedco.protect.budget import Ledger
-from fedco.records import CONFIG, PRIVACY, SITE, Result, read_json, write_whole
+from fedco.records import CONFIG, Result, write_whole
 from fedco.sites import disclosure, masking, messages, summable, terms
 from fedco.sites.agreement import Agreement, Spread, Tally
 from fedco.sites.duty import Duty
+from fedco.sites.folder import SiteFolder
 from fedco.sites.holding import Holding
 from fedco.sites.link import Line
 from fedco.sites.messages import Task, Unsound, pack, unpack
@@ -49,19 +49,6 @@ class Site:
     out: Path | None
     consent: Callable[[str], None]
     """Shows the text, and raises unless the operator agrees."""
-
-
-class Record(BaseModel):
-    run: str
-    consented: list[str] = []
-    """Digests of the texts that the operator has agreed to."""
-    rows: tuple[int, int] | None = None
-    """Training and test rows, when the sites agreed."""
-    data: str | None = None
-    promised: dict[str, Any] = {}
-    """The settings on which its privacy rests."""
-    accuracy: float | None = None
-    """On its own test rows, at the last final test that it took part in."""
 
 
 def join(address: str, site: Site, listener: Listener) -> Result:
@@ -105,18 +92,17 @@ class Member:
         threads = {"engine.threads": plan.settings.get("engine.threads") or machine.cores()}
         self._config: Config = plan.config(site.code, threads | dict(site.settings))
         run = hashlib.sha256(plan.run.encode()).hexdigest()[:8]
-        self.folder = RunFolder(
-            site.out or site.credentials.certificate.parent / "runs" / f"{site.credentials.name}-{run}"
-        )
+        usual = site.credentials.certificate.parent / "runs" / f"{site.credentials.name}-{run}"
+        self.folder = SiteFolder(site.out or usual, site.consent)
         same = earlier is not None and earlier._plan.run == plan.run
         self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
         stack.enter_context(self.folder.locked())
-        self._record = self._open(run)
-        if changed := [key for key, was in self._record.promised.items() if getattr(self._config, key) != was]:
-            raise Unsound(f"It changes {changed[0]}, on which this site's privacy rests")
+        self.folder.enter(run, self._config)
         self._last: tuple[bytes, Sum] | None = None
         if pretrained.is_named(self._config.model):
-            self._require_consent(f"This site will download the weights of {self._config.model}, unless it has them.")
+            self.folder.require_consent(
+                f"This site will download the weights of {self._config.model}, unless it has them."
+            )
         self._duty: Duty | None = None
         try:
             self._peers = Peers(site.credentials, plan.certificates) if self._config.secure_sum else None
@@ -141,8 +127,8 @@ class Member:
             else:
                 message = messages.of_sum(found) if isinstance(found, Sum) else pack(found)
         what = {"task": task.kind} | {key: task.values[key] for key in ("round", "part") if key in task.values}
-        leaves = isinstance(found, Sum) and (task.kind == "mask" or not self._masker)
-        disclosure.log(self.folder.path, what, message, found if leaves else None)  # type: ignore[arg-type]
+        leaves = task.kind == "mask" or not self._masker
+        disclosure.log(self.folder.path, what, message, found if leaves and isinstance(found, Sum) else None)
         if task.kind == "train":
             size = "masked" if self._masker else decimal(len(message))
             self._listener.note(f"Round {task.values['round']}/{self._config.rounds}  sending {size}")
@@ -150,7 +136,7 @@ class Member:
 
     def _describe(self, kind: str) -> BaseModel:
         config, offer = self._config, self._holding.offer
-        self._require_consent(disclosure.before_agreeing(offer, config, self._peers))
+        self.folder.require_consent(disclosure.before_agreeing(offer, config, self._peers))
         if kind == "offer":
             return offer
         agreement = self._plan.agreement
@@ -159,9 +145,9 @@ class Member:
         if not agreement or kind != "tally":
             raise Unsound(f"It asks for {kind!r} out of turn")
         tally = self._holding.tally(agreement, config, self._index(agreement))
-        self._promise("dp_epsilon", "dp_delta", "dp_unit", "validation", "seed", "label", "group")
-        self._record.rows = tally.rows, tally.test_rows
-        self._save()
+        self.folder.promise("dp_epsilon", "dp_delta", "dp_unit", "validation", "seed", "label", "group")
+        self.folder.record.rows = tally.rows, tally.test_rows
+        self.folder.save()
         if config.private != "record":
             return tally
         ledger = Ledger.read(self.folder.path)
@@ -179,8 +165,8 @@ class Member:
             self._listener.note(str(error))
             return Sum(failed=True)
         if isinstance(request, Evaluate) and request.final:
-            self._record.accuracy = float(torch.div(*total.read("classes").sum(1)))
-            self._save()
+            self.folder.record.accuracy = float(torch.div(*total.read("classes").sum(1)))
+            self.folder.save()
         self._last = asked, total
         return total
 
@@ -190,26 +176,30 @@ class Member:
         messages.require_like(model, model_tensors(worker))
         if not isinstance(accuracy, float | int):
             raise Unsound("It has no accuracy")
-        scores = {"rounds": self._config.rounds, "test_accuracy": accuracy, "site_accuracy": self._record.accuracy}
+        scores = {
+            "rounds": self._config.rounds,
+            "test_accuracy": accuracy,
+            "site_accuracy": self.folder.record.accuracy,
+        }
         write_whole(self.folder.path / CONFIG, worker.config.to_toml().encode())
         self.folder.finish(model, summarise(worker, scores, []))
         shutil.rmtree(worker.store.notes().root, ignore_errors=True)
         return messages.Result()
 
     def _equip(self, agreement: Agreement, stack: ExitStack) -> None:
-        if not self._record.rows:
+        if not self.folder.record.rows:
             folder = self.folder.path
             raise UserError(f"{folder} is not the folder with which this site joined the run. Give that as --out.")
         job = self._job(agreement)
         rows, digest = (len(job.shards.rows), len(job.data.test.y)), job.data.fingerprint
-        if (rows, digest) != (self._record.rows, self._record.data or digest):
+        if (rows, digest) != (self.folder.record.rows, self.folder.record.data or digest):
             raise UserError("The data is not the data on which this run began. Put it back as it was.")
         config = job.config
         stack.enter_context(machine.tuned(config.engine.threads or 1, config.device))
         worker = Worker(job, self._listener.note)
-        self._record.data = job.data.fingerprint
-        self._promise("rounds", "epochs", "batch_size")
-        self._require_consent(disclosure.before_training(worker, agreement, self._plan.settings, self._peers))
+        self.folder.record.data = job.data.fingerprint
+        self.folder.promise("rounds", "epochs", "batch_size")
+        self.folder.require_consent(disclosure.before_training(worker, agreement, self._plan.settings, self._peers))
         worker.store, self.limit = self.folder.store, limit_for(worker)
         executor = stack.enter_context(closing(LocalExecutor(1, config.device, [])))
         executor.start(worker, self._listener.note)
@@ -229,29 +219,3 @@ class Member:
         if not self._duty:
             raise Unsound("It asks for work before the sites have agreed")
         return self._duty
-
-    def _open(self, run: str) -> Record:
-        path = self.folder.path / SITE
-        record = Record.model_validate(read_json(path)) if path.exists() else None
-        if record and record.run != run and record.data:
-            raise UserError(f"{self.folder.path} holds this site's part in another run. Give another --out.")
-        if record and record.run == run:
-            return record
-        if not record:
-            self.folder.refuse_if_used()
-        (self.folder.path / PRIVACY).unlink(missing_ok=True)  # of a run that ended before it trained
-        return Record(run=run)
-
-    def _require_consent(self, text: str) -> None:
-        if (digest := hashlib.sha256(text.encode()).hexdigest()) not in self._record.consented:
-            self._site.consent(text)
-            self._record.consented.append(digest)
-        self._save()
-
-    def _promise(self, *keys: str) -> None:
-        """Under privacy, these settings are final from here on."""
-        if self._config.private:
-            self._record.promised |= {key: getattr(self._config, key) for key in keys}
-
-    def _save(self) -> None:
-        write_whole(self.folder.path / SITE, self._record.model_dump_json().encode())
