@@ -6,12 +6,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from threading import Semaphore
 
 import numpy as np
 from ray.cluster_utils import Cluster
-from workloads import WORKLOADS, parser, print_heading, print_row
+from workloads import WORKLOADS, Workload, parser, print_heading, print_row
 
 import fedco
 from fedco.executors.ray import cluster
@@ -25,21 +27,34 @@ def pace(result: fedco.Result) -> float:
     return statistics.median(line["seconds"] for line in result.metrics[1:])
 
 
-def on_ray(cifar10: str, folder: Path, repeats: int) -> None:
-    silo = WORKLOADS["silo"].settings(WORKLOADS["silo"].save(cifar10, folder / "silo.npz"), "cpu")
-    with cluster.on_one_host(folder):
+def on_ray(workload: Workload, cifar10: str, folder: Path, rounds: int) -> None:
+    """The two runs take turns round by round, since a shared machine's speed wanders from minute to minute."""
+    silo = workload.settings(workload.save(cifar10, folder / "silo.npz"), "cpu")
+    turns = Semaphore(1), Semaphore(0)
+
+    def run(own: int, address: str | None) -> list[float]:
+        def hand_over(_: object) -> None:
+            turns[1 - own].release()
+            turns[own].acquire()
+
+        turns[own].acquire()
+        try:
+            settings = {"rounds": rounds + 1, "workers": 2, "ray_address": address, "out": folder / str(own)}
+            return [line["seconds"] for line in fedco.run(**silo, **settings, on_round=hand_over, **QUIET).metrics[1:]]
+        finally:
+            turns[1 - own].release(rounds + 2)
+
+    with cluster.on_one_host(folder), ThreadPoolExecutor(1) as thread:
         with cluster.private_home(folder):
             nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         nodes.add_node(num_cpus=1)
-        found: dict[str, list[float]] = {"Two local workers": [], "Two Ray nodes": []}
-        for repeat in range(repeats):
-            for (name, paces), address in zip(found.items(), (None, nodes.address), strict=True):
-                settings = {"rounds": 5, "workers": 2, "ray_address": address, "out": folder / f"{name}{repeat}"}
-                paces.append(pace(fedco.run(**silo, **settings, **QUIET)))
+        other = thread.submit(run, 0, None)
+        far, local = run(1, nodes.address), other.result()
         nodes.shutdown()
-    print_heading("silo", "Seconds a round, in each run")
-    for name, paces in found.items():
-        print_row(name, ", ".join(f"{seconds:.2f}" for seconds in paces))
+    print_heading("silo", "Median", "Each round")
+    ratios = np.divide(far, local)
+    for name, values in ("Two local workers, s", local), ("Two Ray nodes, s", far), ("Ratio", ratios):
+        print_row(name, f"{np.median(values):.3f}", ", ".join(f"{value:.2f}" for value in values))
 
 
 def at_sites(count: int, secure: bool, folder: Path) -> None:
@@ -66,12 +81,13 @@ def at_sites(count: int, secure: bool, folder: Path) -> None:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("what", choices=["ray", "sites"])
-    options.add_argument("--repeats", type=int, default=3)
+    options.add_argument("what", choices=["ray", "ray-idle", "sites"], help="ray-idle has two images a client")
+    options.add_argument("--rounds", type=int, default=10, help="on Ray")
     given = options.parse_args()
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
-        if given.what == "ray":
-            return on_ray(given.data, Path(name), given.repeats)
+        if given.what != "sites":
+            idle = {"images": 20, "alpha": None} if given.what == "ray-idle" else {}
+            return on_ray(WORKLOADS["silo"]._replace(**idle), given.data, Path(name), given.rounds)
         print_heading("Sites", "Secure sum", "Seconds a round", "MB to a site", "MB from a site")
         for count, secure in (1, False), (2, False), (10, False), (10, True):
             at_sites(count, secure, Path(name, f"{count}{secure}"))
