@@ -67,7 +67,7 @@ class EngineSettings(Settings):
 
 class ProtectSettings(Settings):
     clip: float = Field(1.0, gt=0, description="The bound on a row's gradient, or the first bound on a client's update")
-    keep: float = Field(0.15, gt=0, le=1, description="The share of an update's numbers that top-k sends")
+    keep: float = Field(0.22, gt=0, le=1, description="The share of an update's numbers that top-k sends")
 
 
 class Config(Settings):

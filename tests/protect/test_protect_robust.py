@@ -139,7 +139,7 @@ class Slope(Part):
 def test_what_is_left_out_is_sent_later(train):
     steps = {"model": Drift, "method": [Slope], "lr": 0.01, "momentum": 0, "weight_decay": 0, "rounds": 60}
     result = train(**owned([[0, 1]]), **steps, compress="top-k")
-    # Without the carry, all but the largest 15% would stay at zero.
+    # Without the carry, all but the largest 22% would stay at zero.
     torch.testing.assert_close(result.state_dict()["vector"], 0.6 * torch.linspace(1, 2, 2000), atol=0.11, rtol=0)
 
 
@@ -147,7 +147,7 @@ def test_uploads_shrink_and_a_resumed_run_has_the_same_bytes(train):
     same = {"data": make_vectors(), "method": "fedavg", "rounds": 3}
     plain, int8, top = (train(**same, compress=kind) for kind in ("none", "int8", "top-k"))
     assert 3.8 < plain.summary["bytes_up"] / int8.summary["bytes_up"] < 4
-    assert plain.summary["bytes_up"] / top.summary["bytes_up"] > 13
+    assert plain.summary["bytes_up"] / top.summary["bytes_up"] > 10
     begun = train(**same | {"rounds": 1}, compress="top-k")
     resumed = fedco.resume(begun.folder, data=same["data"], rounds=3, progress=False, report=False)
     assert model_bytes(resumed) == model_bytes(top)
