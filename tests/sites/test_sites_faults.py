@@ -29,7 +29,7 @@ def data():
     return make_vectors() | {"client_train": np.arange(240) // 80, "client_test": np.arange(80) % 3}
 
 
-def hold(monkeypatch, site, when, until):
+def hold(monkeypatch, site, when, until, miss_deadline=lambda: None):
     """Keep that site's result of the first task that is `when` back, `until` something has happened."""
     do, held = Member.do, Event()
 
@@ -37,21 +37,22 @@ def hold(monkeypatch, site, when, until):
         result = do(member, task, *rest)
         if member._site.credentials.name == site and when(task) and not held.is_set():
             held.set()
+            miss_deadline()
             wait_until(until)
         return result
 
     monkeypatch.setattr(Member, "do", late)
 
 
-def test_a_late_update_is_in_no_round_and_its_site_forgets_it(network, data, monkeypatch, tmp_path):
+def test_a_late_update_is_in_no_round_and_its_site_forgets_it(network, data, monkeypatch, tmp_path, miss_deadline):
     made, heard = network("012"), Heard()
     training = lambda task: task.kind == "train" and task.values["round"] == 2  # noqa: E731
-    hold(monkeypatch, "2", training, lambda: len(read_metrics(tmp_path / "real")) >= 2)
+    hold(monkeypatch, "2", training, lambda: len(read_metrics(tmp_path / "real")) >= 2, miss_deadline)
 
     def wait_for_it(metrics):
         wait_until(lambda: metrics["round"] != 2 or "2 is back." in heard.notes)
 
-    real, sites = made.run(by_owner(data), deadline=3, on_round=wait_for_it, progress=heard, **SETTINGS)
+    real, sites = made.run(by_owner(data), on_round=wait_for_it, progress=heard, **SETTINGS)
     assert [line["clients"] for line in real.metrics] == [[0, 1, 2], [0, 1], [0, 1, 2], [0, 1, 2]]
     assert [line["train_samples"] for line in real.metrics] == [240, 160, 240, 240]
     assert [line.get("test_rows") for line in real.metrics] == [None, 54, None, None]
@@ -71,11 +72,11 @@ def test_without_a_quorum_the_round_waits(network, data, train, monkeypatch):
     assert model_bytes(real) == model_bytes(train(data=data, partition="natural", **SETTINGS))
 
 
-def test_finishing_begins_again_when_a_site_leaves_it(network, data, monkeypatch, unguarded):
+def test_finishing_begins_again_when_a_site_leaves_it(network, data, monkeypatch, unguarded, miss_deadline):
     made, heard = network("012"), Heard()
     second = lambda task: task.kind == "question" and task.values["number"] == 2  # noqa: E731
-    hold(monkeypatch, "0", second, lambda: any("did not get the model" in note for note in heard.notes))
-    served = made.serve(deadline=3, progress=heard, **SETTINGS | {"method": "polish", "rounds": 2})
+    hold(monkeypatch, "0", second, lambda: any("did not get the model" in note for note in heard.notes), miss_deadline)
+    served = made.serve(progress=heard, **SETTINGS | {"method": "polish", "rounds": 2})
     sites = [made.join(name, own) for name, own in by_owner(data).items()]
     real = finished(served, *sites[1:])[0]
     assert sum("begin again" in note for note in heard.notes) == 1 and real.metrics[-1]["finishing_exchanges"] == 6

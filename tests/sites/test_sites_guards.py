@@ -36,8 +36,8 @@ def echo(network, monkeypatch):
     """A coordinator that has admitted a and b, and keeps what reaches it."""
     made = network("ab")
     made.heard = []
-    monkeypatch.setattr(link, "TIMEOUT", 1.0)
-    monkeypatch.setattr(link, "DIALLING", 1.0)
+    monkeypatch.setattr(link, "TIMEOUT", 2.5)
+    monkeypatch.setattr(link, "DIALLING", 2.5)
 
     def answer(identity, message):
         made.heard.append((made.federation.member(identity), message))

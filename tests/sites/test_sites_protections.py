@@ -25,7 +25,7 @@ def data():
 
 
 @pytest.mark.parametrize("step", ["train", *masking.STEPS])
-def test_a_secure_sum_is_the_plain_sum_though_a_site_drops_out(step, network, data, monkeypatch, tmp_path):
+def test_a_secure_sum_is_the_plain_sum_though_a_site_drops_out(step, network, data, monkeypatch, miss_deadline):
     """Site 2 fails in the last round, at each step in turn. It counts if its masked update came."""
     do, collect, last, plain, sums, over = Member.do, masking.Gathering.collect, Event(), {}, [], Event()
 
@@ -35,6 +35,7 @@ def test_a_secure_sum_is_the_plain_sum_though_a_site_drops_out(step, network, da
             last.set()
         if name == "2" and last.is_set() and task.kind == step and not over.is_set():
             over.set()
+            miss_deadline()
             raise SystemExit
         message = do(member, task, *rest)
         if task.kind == "train":
@@ -50,7 +51,7 @@ def test_a_secure_sum_is_the_plain_sum_though_a_site_drops_out(step, network, da
     monkeypatch.setattr(Member, "do", failing)
     monkeypatch.setattr(masking.Gathering, "collect", watching)
     made = network(NAMES)
-    served = made.serve(secure_sum=True, deadline=2.5, **SETTINGS)
+    served = made.serve(secure_sum=True, **SETTINGS)
     sites = [made.join(name, own) for name, own in by_owner(data).items()]
     real = finished(served, *sites[:2], *sites[3:])[0]
     assert real.metrics[1]["clients"] == ([0, 1, 2, 3, 4] if step in ("confirm", "reveal") else [0, 1, 3, 4])
