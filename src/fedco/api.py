@@ -118,6 +118,9 @@ def join(
     code: Sequence[str] = (),
     out: Location | None = None,
     yes: bool = False,
+    dp_epsilon: float | None = None,
+    dp_delta: float | None = None,
+    secure_sum: bool | None = None,
     device: str | None = None,
     precision: str | None = None,
     label: str | None = None,
@@ -128,16 +131,20 @@ def join(
     """Take part in the run at `address` as a site, and return its folder once the final model is there.
 
     It shows what it will send and asks, unless `yes`. `code` names this site's copies of the run's own model and parts.
+    With `dp_epsilon` or `secure_sum`, it refuses a run that protects its records less.
     """
     member = extra("fedco.sites.member", "sites")
     own = {"device": device, "precision": precision, "label": label}
     settings = merge(own, {"engine.threads": threads, "table.decimal": decimal})
     check(configure(settings)[0])
+    demands = configure({"dp_epsilon": dp_epsilon, "dp_delta": dp_delta, "secure_sum": secure_sum})[0]
     source = sources.locate(fspath(data)) if isinstance(data, str | PathLike) else data
     files = [userfile.absolute(name) for name in ([code] if isinstance(code, str) else code)]
     credentials = member.Credentials.read(Path(certificate).expanduser(), _path(key))
     with listening(progress, bar=False) as listener:
-        site = member.Site(credentials, source, files, settings, _path(out), listener.note if yes else ask_consent)
+        site = member.Site(
+            credentials, source, files, settings, _path(out), demands, listener.note if yes else ask_consent
+        )
         return member.join(address, site, listener)
 
 

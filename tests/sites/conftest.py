@@ -27,6 +27,7 @@ def network(tmp_path, monkeypatch):
 
     for name in "__init__", "do":
         monkeypatch.setattr(Member, name, in_turn(getattr(Member, name)))
+    monkeypatch.setattr("fedco.sites.coordinator.GRACE", 0)
     yield partial(Network, tmp_path)
     torch.set_num_threads(threads)
     communicator._exit_func()  # what a failed test has left would keep the process from ending
@@ -36,7 +37,7 @@ def network(tmp_path, monkeypatch):
 def miss_deadline(monkeypatch):
     """For a site to call: once all others have answered, the coordinator's clock jumps past any deadline."""
     ask, offices, jumps = post.Office.ask, [], []
-    monkeypatch.setattr(post.Office, "ask", lambda office, *values: offices.append(office) or ask(office, *values))
+    monkeypatch.setattr(post.Office, "ask", lambda one, *args, **more: offices.append(one) or ask(one, *args, **more))
     monkeypatch.setattr(post, "monotonic", lambda: monotonic() + 1e6 * len(jumps))
 
     def miss():

@@ -195,3 +195,15 @@ def test_killed_processes_go_on_to_the_simulations_model(train, tmp_path, monkey
     assert [model.read_bytes() for model in models] == [model_bytes(simulated)] * 5
     assert json.loads((tmp_path / "real/summary.json").read_text())["test_accuracy"] == simulated.test_accuracy
     assert (tmp_path / "graz.key").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_site_that_misses_a_question_is_asked_no_other_and_still_gets_the_model(
+    network, data, monkeypatch, unguarded, miss_deadline
+):
+    made, heard = network("012"), Heard()
+    monkeypatch.setattr("fedco.sites.coordinator.GRACE", 60)
+    second = lambda task: task.kind == "question" and task.values["number"] == 2  # noqa: E731
+    hold(monkeypatch, "0", second, lambda: any("begin again" in note for note in heard.notes), miss_deadline)
+    real, sites = made.run(by_owner(data), progress=heard, **SETTINGS | {"method": "polish", "rounds": 2})
+    assert (sites["0"].folder / "sent.jsonl").read_text().count('"question"') == 2
+    assert sum("begin again" in note for note in heard.notes) == 1 and model_bytes(sites["0"]) == model_bytes(real)

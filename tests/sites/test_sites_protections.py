@@ -8,6 +8,7 @@ import pytest
 from site_support import HOSPITALS, by_owner, finished, write_hospitals
 from support import Heard, make_vectors, model_bytes
 
+import fedco
 from fedco.protect import secure
 from fedco.protect.budget import Ledger
 from fedco.protect.secure import Breach, Party
@@ -55,6 +56,7 @@ def test_a_secure_sum_is_the_plain_sum_though_a_site_drops_out(step, network, da
     sites = [made.join(name, own) for name, own in by_owner(data).items()]
     real = finished(served, *sites[:2], *sites[3:])[0]
     assert real.metrics[1]["clients"] == ([0, 1, 2, 3, 4] if step in ("confirm", "reveal") else [0, 1, 3, 4])
+    assert ("train_loss" in real.metrics[1]) == (step in ("confirm", "reveal"))
     assert len(sums) == 2 and "weights" not in real.metrics[0]
     for total, parts in sums:
         assert total.values.keys() == parts[0].values.keys()
@@ -193,3 +195,27 @@ def test_a_site_spends_no_more_than_its_budget_whatever_it_is_asked(network, dat
         False,
         False,
     ]
+
+
+def test_a_site_takes_no_less_protection_than_it_asks_for(network, data):
+    made, own = network("0"), by_owner(data)["0"]
+    served = made.serve(dp_epsilon=50, dp_unit="record", rounds=1, model="linear")
+    for demand in {"dp_epsilon": 49}, {"dp_epsilon": 50, "dp_delta": 1e-6}, {"secure_sum": True}:
+        with pytest.raises(fedco.UserError, match="This site asks for"):
+            finished(made.join("0", own, **demand))
+    assert not (made.folder / "0/run/sent.jsonl").exists()
+    finished(served, made.join("0", own, dp_epsilon=50))
+
+
+def test_a_site_spends_no_second_budget_unless_it_joins_again(network, data):
+    made, own, same = network("0"), by_owner(data)["0"], {"dp_unit": "record", "rounds": 1, "model": "linear"}
+    site = made.join("0", own)
+    with pytest.raises(fedco.UserError, match="given away"):  # which is known only after the histograms
+        finished(made.serve(dp_epsilon=50, dp_delta=0.5, **same))
+    served = made.serve(dp_epsilon=50, **same)
+    with pytest.raises(fedco.UserError, match="costs its own ε"):
+        finished(site)
+    with pytest.raises(fedco.UserError, match="another run"):
+        finished(made.join("0", own))
+    assert Ledger.read(made.folder / "0/run").scale
+    finished(served, made.join("0", own, out=made.folder / "second"))

@@ -90,6 +90,11 @@ def join(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="For its log, state and model")] = None,
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the run's, or else all cores")] = None,
     decimal: Annotated[str | None, typer.Option(metavar="point|comma", help="The mark in this site's table")] = None,
+    dp_epsilon: Annotated[
+        float | None, typer.Option(metavar="X", help="Refuse a run with less privacy for each record than this")
+    ] = None,
+    dp_delta: Annotated[float | None, typer.Option(metavar="X", help="And than this. Default: 1e-5")] = None,
+    secure_sum: Annotated[bool, typer.Option("--secure-sum", help="Refuse a run without a secure sum")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Show what will be sent, and do not ask")] = False,
     *,
     settings: dict[str, Any],
@@ -97,8 +102,16 @@ def join(
     """Take part in a run as a site. It only dials out."""
     from fedco import api
 
-    own = {"key": key, "code": code or (), "out": out, "threads": threads, "decimal": decimal, "yes": yes}
-    result = api.join(address, certificate=certificate, data=data, **own, **settings)  # type: ignore[arg-type]
+    own: dict[str, Any] = {
+        "key": key,
+        "code": code or (),
+        "out": out,
+        "threads": threads,
+        "decimal": decimal,
+        "yes": yes,
+    }
+    own |= {"dp_epsilon": dp_epsilon, "dp_delta": dp_delta, "secure_sum": secure_sum}
+    result = api.join(address, certificate=certificate, data=data, **own, **settings)
     here = "" if (accuracy := result.summary["site_accuracy"]) is None else f", and {accuracy:.2%} here"
     print(f"Test accuracy {result.test_accuracy:.2%} over the sites{here}. The model is in {result.folder}")
 

@@ -101,7 +101,7 @@ class _Rows:
 
 
 class _Changed(Exception):
-    """Other clients have answered than before, so their sums do not compare with the earlier ones."""
+    """A client that has answered before is absent, so this sum does not compare with the earlier ones."""
 
 
 class Finishing:
@@ -115,16 +115,16 @@ class Finishing:
         drawn = stream(worker.config.seed, Purpose.FINISHING).permutation(len(sizes)) < max(SAMPLE, per_round)
         self._sample, self._share = np.array(self._clients)[drawn].tolist(), (per_round, len(sizes))
         self._checked: list[tuple[Weights, int]] = []
-        self._present: dict[int, bool] = {}
+        self._heard, self._gone = set[int](), set[int]()
         self.traffic = Counter[str]()
         self.questions = 0
 
     def run(self, server: Server, weights: Weights) -> Weights:
         while True:
-            self._checked, self._present, self.questions = [], {}, 0
+            self._checked, self._heard, self.questions = [], set(), 0
             with self._worker.store.fresh_notes(), suppress(_Changed):
                 return self._run(server, weights)
-            self._listener.note("The finishing steps begin again, since a site has left or come back.")
+            self._listener.note("The finishing steps begin again, without a site that has missed a question.")
 
     def _run(self, server: Server, weights: Weights) -> Weights:
         worker, note = self._worker, self._listener.note
@@ -150,7 +150,7 @@ class Finishing:
     def _ask(
         self, part: str | None, question: str, weights: Weights, given: Sums | None = None, sample: bool = False
     ) -> Sums:
-        clients = self._sample if sample else self._clients
+        clients = [client for client in (self._sample if sample else self._clients) if client not in self._gone]
         self.questions += 1
         request = Question(part, question, weights, as_tensors(given or {}), self._population, self.questions)
         total = self._executor.exchange(request, clients, lambda _: None)
@@ -159,7 +159,8 @@ class Finishing:
         self.traffic.update(traffic(total, down, 0))
         if total.failed:
             raise Diverged
-        present = set(total.facts.get("clients", clients))
-        if any(self._present.setdefault(client, client in present) != (client in present) for client in clients):
+        self._heard |= (present := set(total.facts.get("clients", clients)))
+        self._gone |= set(clients) - present  # for good, or a slow site could have the steps begin again for ever
+        if self._heard & self._gone:
             raise _Changed
         return {key.removeprefix(ANSWER): total.read(key) for key in total.values if key.startswith(ANSWER)}

@@ -122,7 +122,8 @@ class Federation:
         rows = int(self.sizes[clients].sum())
         if self.config.private != "client" and not self.config.secure_sum:
             found["train_samples"] = rows * self.config.epochs
-        if "loss" in total.values:
+        # Under a secure sum the rows are known only of all sites together.
+        if "loss" in total.values and not (self.config.secure_sum and len(clients) < len(self.sizes)):
             found["train_loss"] = float(total.read("loss", rows / request.samples))
         sent = 0 if self.method.reference else count
         down = sum(tensor.numel() for tensor in [*request.weights, *request.shared.values()])

@@ -51,7 +51,7 @@ def check_settings(config: Config) -> None:
     if config.tolerate is not None and "robust" not in on:
         raise UserError("--tolerate does nothing without --robust. Add it.")
     if config.alone and config.hides_clients:
-        raise UserError("--alone reports on each client, which privacy and a secure sum rule out.")
+        raise UserError("--alone reports on each client, which privacy and a secure sum rule out. Add --no-alone.")
     if config.private:
         extra("dp_accounting", "privacy")
 

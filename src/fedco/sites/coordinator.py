@@ -30,6 +30,9 @@ from fedco.sites.post import MAX_JSON, Office, Own
 from fedco.sites.terms import Plan, Run
 from fedco.sites.trust import PEM, Federation, Peers
 
+GRACE = 60.0
+"""Seconds for which the model is kept for a site that has missed the last task, and may still be at work on it."""
+
 
 class Record(BaseModel):
     """What a coordinator needs to go on, beside its checkpoint."""
@@ -153,10 +156,10 @@ class _Coordinator:
 
         self._listener.begin("Sending the model to the sites", 0)
         self._office.publish(pack(Plan.of(record.run, config, record.agreement)))
-        task = Task(kind="deliver", values={"test_accuracy": summary["test_accuracy"]})
+        task = Task(kind="deliver", values={key: summary[key] for key in ("test_accuracy", "rounds")})
         message = pack(task, (result.folder / MODEL).read_bytes())
         deadline = max(self._config.deadline or DEADLINE, link.TIMEOUT)
-        if missed := due.keys() - self._office.ask(message, due, accept, 0, deadline).keys():
+        if missed := due.keys() - self._office.ask(message, due, accept, 0, deadline, grace=GRACE).keys():
             self._listener.note(f"{listed(sorted(missed))} did not get the model. `fedco resume` offers it again.")
 
     def _ask[Reply: BaseModel](

@@ -41,7 +41,7 @@ class SitesExecutor:
         owners = [client for item in items if (client := request.owner(item)) is not None] or range(len(names))
         counted = self._counted(request)
         sites = {names[one]: Own(rank=rank, counted=counted.get(one, 0)) for rank, one in enumerate(owners)}
-        quorum = config.quorum or len(sites) // 2 + 1
+        quorum = config.quorum or len(sites if isinstance(request, Train) else names) // 2 + 1
         if config.robust != "none" and isinstance(request, Train | Question):
             quorum = max(quorum, robust.fewest(config.robust, combinations.tolerated(config)))
         total, present = (self._securely if self._peers else self._plainly)(request, sites, quorum)

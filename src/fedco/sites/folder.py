@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from fedco.config import Config
 from fedco.engine.folder import RunFolder
 from fedco.errors import UserError
-from fedco.records import PRIVACY, SITE, read_json, write_whole
+from fedco.records import SITE, read_json, write_whole
 from fedco.sites.messages import Unsound
 
 
@@ -39,10 +39,9 @@ class SiteFolder(RunFolder):
         record = Record.model_validate(read_json(self.path / SITE)) if (self.path / SITE).exists() else None
         if not record:
             self.refuse_if_used()
-        elif record.run != run and record.data:
+        elif record.run != run and (record.data or record.promised):
             raise UserError(f"{self.path} holds this site's part in another run. Give another --out.")
         if not record or record.run != run:
-            (self.path / PRIVACY).unlink(missing_ok=True)  # of a run that ended before it trained
             record = Record(run=run)
         if changed := [key for key, was in record.promised.items() if getattr(config, key) != was]:
             raise Unsound(f"It changes {changed[0]}, on which this site's privacy rests")

@@ -47,6 +47,8 @@ class Site:
     code: Sequence[str]
     settings: Mapping[str, Any]
     out: Path | None
+    demands: Config
+    """The least protection with which it takes part."""
     consent: Callable[[str], None]
     """Shows the text, and raises unless the operator agrees."""
 
@@ -91,9 +93,12 @@ class Member:
         self.ticket, self.limit, self._plan, self._site, self._listener = ticket, MAX_JSON, plan, site, listener
         threads = {"engine.threads": plan.settings.get("engine.threads") or machine.cores()}
         self._config: Config = plan.config(site.code, threads | dict(site.settings))
+        _require_protection(self._config, site.demands)
+        if earlier and earlier._plan.run != plan.run and earlier.folder.record.promised:
+            raise UserError("The coordinator has begun another run, which costs its own ε. To take part, join again.")
         run = hashlib.sha256(plan.run.encode()).hexdigest()[:8]
         usual = site.credentials.certificate.parent / "runs" / f"{site.credentials.name}-{run}"
-        self.folder = SiteFolder(site.out or usual, site.consent)
+        self.folder: SiteFolder = SiteFolder(site.out or usual, site.consent)
         same = earlier is not None and earlier._plan.run == plan.run
         self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
         stack.enter_context(self.folder.locked())
@@ -174,10 +179,10 @@ class Member:
         worker, model, accuracy = self._ready().worker, messages.tensors(body), task.values.get("test_accuracy")
         worker.load(worker.initial)
         messages.require_like(model, model_tensors(worker))
-        if not isinstance(accuracy, float | int):
-            raise Unsound("It has no accuracy")
+        if not (isinstance(accuracy, float | int) and isinstance(rounds := task.values.get("rounds"), int)):
+            raise Unsound("It has no accuracy or no rounds")
         scores = {
-            "rounds": self._config.rounds,
+            "rounds": rounds,
             "test_accuracy": accuracy,
             "site_accuracy": self.folder.record.accuracy,
         }
@@ -197,6 +202,8 @@ class Member:
         config = job.config
         stack.enter_context(machine.tuned(config.engine.threads or 1, config.device))
         worker = Worker(job, self._listener.note)
+        if Ledger.read(self.folder.path).scale and not worker.budget(1).others:
+            raise Unsound("It leaves the histograms that this site has sent out of the budget")
         self.folder.record.data = job.data.fingerprint
         self.folder.promise("rounds", "epochs", "batch_size")
         self.folder.require_consent(disclosure.before_training(worker, agreement, self._plan.settings, self._peers))
@@ -219,3 +226,12 @@ class Member:
         if not self._duty:
             raise Unsound("It asks for work before the sites have agreed")
         return self._duty
+
+
+def _require_protection(run: Config, demands: Config) -> None:
+    if demands.secure_sum and not run.secure_sum:
+        raise UserError("This site asks for a secure sum, and the run has none.")
+    pairs = (run.dp_epsilon, demands.dp_epsilon), (run.dp_delta, demands.dp_delta)
+    if demands.private and (run.private != "record" or any((given or 0) > (most or 0) for given, most in pairs)):
+        wanted = f"ε ≤ {demands.dp_epsilon:g} and δ ≤ {demands.dp_delta:g}"
+        raise UserError(f"This site asks for privacy for each record at {wanted}, and the run gives less.")

@@ -98,10 +98,11 @@ class Office:
         quorum: int,
         deadline: float = 0.0,
         limit: int = MAX_JSON,
+        grace: float = 0.0,
     ) -> dict[str, int]:
         """Returns the size of each result that `accept` took, once all are in, or a quorum and the deadline is past.
 
-        A site that missed the last task is not waited for until it calls again, and a revoked one never.
+        A site that missed the last task gets only the `grace` until it calls again, and a revoked one nothing.
         """
         began = reminded = monotonic()
         with self._changed:
@@ -110,10 +111,10 @@ class Office:
             self._changed.notify_all()
             try:
                 while missing := (admitted := sites.keys() & self._federation.members()) - asked.sizes.keys():
-                    late = monotonic() - began > deadline or missing <= self._away
+                    late = monotonic() - began >= (grace if missing <= self._away else deadline)
                     if late and len(asked.sizes) >= min(quorum, len(admitted)):
                         break
-                    if late and monotonic() - reminded > REMIND:
+                    if monotonic() - reminded > REMIND * (1 if late else 10):
                         reminded = monotonic()
                         self._note(f"Waiting for {listed(sorted(missing))}.")
                     self._changed.wait(0.25)
