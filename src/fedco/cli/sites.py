@@ -108,9 +108,11 @@ def join(
         "out": out,
         "threads": threads,
         "decimal": decimal,
+        "dp_epsilon": dp_epsilon,
+        "dp_delta": dp_delta,
+        "secure_sum": secure_sum,
         "yes": yes,
     }
-    own |= {"dp_epsilon": dp_epsilon, "dp_delta": dp_delta, "secure_sum": secure_sum}
     result = api.join(address, certificate=certificate, data=data, **own, **settings)
     here = "" if (accuracy := result.summary["site_accuracy"]) is None else f", and {accuracy:.2%} here"
     print(f"Test accuracy {result.test_accuracy:.2%} over the sites{here}. The model is in {result.folder}")

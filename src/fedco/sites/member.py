@@ -94,12 +94,12 @@ class Member:
         threads = {"engine.threads": plan.settings.get("engine.threads") or machine.cores()}
         self._config: Config = plan.config(site.code, threads | dict(site.settings))
         _require_protection(self._config, site.demands)
-        if earlier and earlier._plan.run != plan.run and earlier.folder.record.promised:
+        same = earlier is not None and earlier._plan.run == plan.run
+        if earlier and not same and earlier.folder.record.promised:
             raise UserError("The coordinator has begun another run, which costs its own ε. To take part, join again.")
         run = hashlib.sha256(plan.run.encode()).hexdigest()[:8]
         usual = site.credentials.certificate.parent / "runs" / f"{site.credentials.name}-{run}"
         self.folder: SiteFolder = SiteFolder(site.out or usual, site.consent)
-        same = earlier is not None and earlier._plan.run == plan.run
         self._holding: Holding = earlier._holding if earlier and same else Holding(site.data, self._config, listener)
         stack.enter_context(self.folder.locked())
         self.folder.enter(run, self._config)
