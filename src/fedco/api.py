@@ -138,6 +138,7 @@ def join(
     settings = merge(own, {"engine.threads": threads, "table.decimal": decimal})
     check(configure(settings)[0])
     demands = configure({"dp_epsilon": dp_epsilon, "dp_delta": dp_delta, "secure_sum": secure_sum})[0]
+    check(demands)
     source = sources.locate(fspath(data)) if isinstance(data, str | PathLike) else data
     files = [userfile.absolute(name) for name in ([code] if isinstance(code, str) else code)]
     credentials = member.Credentials.read(Path(certificate).expanduser(), _path(key))

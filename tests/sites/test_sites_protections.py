@@ -203,6 +203,8 @@ def test_a_site_takes_no_less_protection_than_it_asks_for(network, data):
     for demand in {"dp_epsilon": 49}, {"dp_epsilon": 50, "dp_delta": 1e-6}, {"secure_sum": True}:
         with pytest.raises(fedco.UserError, match="This site asks for"):
             finished(made.join("0", own, **demand))
+    with pytest.raises(fedco.UserError, match="no privacy without --dp-epsilon"):
+        finished(made.join("0", own, dp_delta=1e-6))
     assert not (made.folder / "0/run/sent.jsonl").exists()
     finished(served, made.join("0", own, dp_epsilon=50))
 
